@@ -1,0 +1,3 @@
+from nanogpt.cli.main import main
+
+main()

@@ -1,0 +1,52 @@
+"""`data` and `prepare`."""
+
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument
+
+from nanogpt import units
+from nanogpt.cli import options as o
+from nanogpt.cli.terminal import say, show
+
+
+def data(source: o.SourceName, pairs: o.Pairs = None, as_json: o.AsJson = False) -> None:
+    """Show what a source reads as. --set takes text_column and encoding."""
+    from nanogpt.data.description import describe
+    from nanogpt.data.readers import Reading
+
+    given = o.gather(None, pairs)
+    facts = asdict(describe(source, Reading(given.get("text_column"), given.get("encoding"), say)))
+    show({key: value for key, value in facts.items() if key != "tokens" or value}, as_json=as_json)
+
+
+def prepare(
+    source: o.SourceName,
+    out: Annotated[Path, Argument(help="A new folder, to give to --data later.")],
+    preset: o.Preset = None,
+    config: o.ConfigFile = None,
+    pairs: o.Pairs = None,
+) -> None:
+    """Tokenise a source once, with the tokenizer that a run of these settings would have."""
+    from nanogpt.config.presets import new_settings
+    from nanogpt.data.choice import choose_tokenizer
+    from nanogpt.data.corpus import Corpus, pin
+    from nanogpt.data.prepare import write_tokens
+    from nanogpt.data.readers import Reading
+    from nanogpt.data.split import Survey
+    from nanogpt.store.export import new_folder
+
+    given = o.gather(config, pairs, preset=preset)
+    settings = new_settings(given)
+    with new_folder(out) as folder, tempfile.TemporaryDirectory(dir=folder) as scratch:
+        reading = Reading(settings.text_column, settings.encoding, say)
+        corpus = Corpus(
+            pin(source, reading, Path(scratch) / "train.parquet", settings.split)[0], Path(scratch)
+        )
+        _, tokenizer = choose_tokenizer(
+            settings, Survey(corpus, settings.seed), (), say, is_asked="tokenizer" in given
+        )
+        tokens = write_tokens(corpus, tokenizer, folder)
+    say(f"Wrote {units.count(tokens)} tokens of a vocabulary of {tokenizer.size:,} to {out}.")

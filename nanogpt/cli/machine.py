@@ -1,0 +1,48 @@
+"""`hardware` and `bench`."""
+
+from dataclasses import asdict
+from typing import Annotated
+
+from typer import Option
+
+from nanogpt import units
+from nanogpt.cli import options as o
+from nanogpt.cli.terminal import say, show
+
+
+def hardware(as_json: o.AsJson = False) -> None:
+    """List the devices, best first, with their memory and best precision."""
+    from nanogpt.train.hardware import devices
+
+    found = devices()
+    lines = {d.id: f"{d.backend}, {d.name}, {units.size(d.memory)}, {d.precision}" for d in found}
+    show({"devices": [asdict(device) for device in found]} if as_json else lines, as_json=as_json)
+
+
+def bench(
+    preset: o.Preset = None,
+    pairs: o.Pairs = None,
+    data: Annotated[str, Option(metavar="SOURCE", help="The text to train on.")] = "sample",
+    val_data: Annotated[
+        str | None, Option(metavar="SOURCE", help="Validate on this, not on a share.")
+    ] = None,
+    seconds: Annotated[float, Option(min=0.1, help="Seconds of steps for each model in the race.")] = 60,
+    chunk_seconds: Annotated[float, Option(min=1, help="Length of the chunks that are timed.")] = 20,
+    rounds: Annotated[int, Option(min=1, help="Interleaved rounds behind each median.")] = 7,
+    only: Annotated[
+        list[str] | None, Option(help="speed, quality, memory, chunk or data. May be repeated.")
+    ] = None,
+    compile: Annotated[bool, Option(help="For all models alike.")] = True,
+    device: o.DeviceName = None,
+    as_json: o.AsJson = False,
+) -> None:
+    """Measure speed, memory and quality on this machine, beside stock baselines."""
+    from nanogpt.bench.report import lines
+    from nanogpt.bench.suite import Options, run_suite
+
+    given = o.gather(None, pairs, preset=preset, data=data, val_data=val_data, device=device, compile=compile)
+    results = run_suite(given, Options(seconds, chunk_seconds, rounds, tuple(only or ())), say)
+    if as_json:
+        show(results, as_json=True)
+    else:
+        print("\n".join(lines(results)))

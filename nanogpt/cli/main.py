@@ -1,0 +1,43 @@
+"""The `nanogpt` command."""
+
+import os
+import sys
+
+import typer
+
+from nanogpt.cli import data, machine, models, space, train
+from nanogpt.cli.terminal import say
+from nanogpt.errors import UserError, explain
+
+app = typer.Typer(
+    help="Train a GPT in resumable chunks, on a laptop, on many GPUs or on ZeroGPU.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode="markdown",
+)
+for panel, commands in {
+    "Train": (train.train, train.plan, train.status),
+    "Use a model": (models.evaluate, models.sample, models.export),
+    "Data": (data.data, data.prepare),
+    "This machine": (machine.hardware, machine.bench),
+    "A Space": (space.deploy, space.drive),
+}.items():
+    for command in commands:
+        app.command("eval" if command is models.evaluate else None, rich_help_panel=panel)(command)
+
+
+def main() -> None:
+    code: int | str | None = 0
+    try:
+        app(prog_name="nanogpt")
+    except SystemExit as end:
+        code = end.code
+    except (UserError, OSError) as error:
+        say(explain(error))
+        code = 1
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(
+        code if isinstance(code, int) else int(bool(code))
+    )  # a thread that waits on the network must not hold us

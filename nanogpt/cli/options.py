@@ -1,0 +1,40 @@
+"""Arguments that several commands share."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+RunName = Annotated[str, Argument(metavar="RUN", help="The run's name.")]
+SourceName = Annotated[
+    str, Argument(metavar="SOURCE", help="A file, folder, glob, Hub dataset, or `sample`.")
+]
+SpaceName = Annotated[str, Argument(metavar="OWNER/SPACE")]
+AsJson = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]
+Best = Annotated[bool, Option("--best", help="Use the weights that validated best, not the latest.")]
+
+Preset = Annotated[str | None, Option(help="tiny, mini, small, medium, large, classic or gpt2.")]
+ConfigFile = Annotated[Path | None, Option("--config", metavar="FILE", help="Settings in TOML or JSON.")]
+Pairs = Annotated[
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="One setting. May be repeated.")
+]
+Data = Annotated[str | None, Option(metavar="SOURCE", help="A file, folder, glob, Hub dataset, or `sample`.")]
+Steps = Annotated[int | None, Option(help="Steps in the whole run. Overrides a budget.")]
+Budget = Annotated[
+    str | None, Option(help="Device time for the whole run: 90s, 5m, 2h. It picks the size too.")
+]
+InitFrom = Annotated[str | None, Option(metavar="MODEL", help="A run, a folder or a Hub model to fine-tune.")]
+DeviceName = Annotated[str | None, Option(help="cpu, cuda, cuda:1, mps or xpu.")]
+
+
+def gather(config: Path | None, pairs: list[str] | None, **flags: Any) -> dict[str, Any]:
+    """The file, then --set, then the flags; a later one wins. A length replaces an earlier one of another kind."""
+    from nanogpt.config.files import parse_pairs, read_settings
+    from nanogpt.config.presets import LENGTHS
+    from nanogpt.config.settings import typed
+
+    given = read_settings(config) if config else {}
+    later = parse_pairs(pairs or []) | {key: value for key, value in flags.items() if value is not None}
+    if later.keys() & LENGTHS:
+        given = {key: value for key, value in given.items() if key not in LENGTHS}
+    return typed(given | later)

@@ -1,0 +1,70 @@
+"""`deploy` and `drive`."""
+
+import sys
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from nanogpt.cli import options as o
+from nanogpt.cli.terminal import say, show
+
+
+def deploy(
+    space: o.SpaceName,
+    run: Annotated[str | None, Option(help="The name of the Space's default run.")] = None,
+    preset: o.Preset = None,
+    data: Annotated[str | None, Option(metavar="SOURCE", help="A Hub dataset, or `sample`.")] = None,
+    steps: o.Steps = None,
+    hub: Annotated[str | None, Option(metavar="OWNER/NAME", help="The default run's model repo.")] = None,
+    trainers: Annotated[str | None, Option(metavar="A,B", help="Others who may train.")] = None,
+    private: Annotated[bool, Option("--private", help="Hide a new Space from others.")] = False,
+    store_token: Annotated[
+        bool | None, Option(help="Keep your token as the Space's secret. Asks if unset.")
+    ] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Show everything, and change nothing.")] = False,
+) -> None:
+    """Create or update a ZeroGPU Space that runs this app."""
+    from nanogpt.cli.deployment import Deployment
+
+    chosen = {
+        "RUN": run,
+        "PRESET": preset,
+        "DATA": data,
+        "STEPS": steps,
+        "HUB_REPO": hub,
+        "TRAINERS": trainers,
+    }
+    variables = {f"NANOGPT_{key}": str(value) for key, value in chosen.items() if value is not None}
+    deployment = Deployment.plan(space, variables, is_private=private)
+    show(deployment.facts(store_token))
+    if dry_run:
+        say("This was a dry run. Nothing was changed.")
+        return
+    if store_token is None:
+        question = "Store your token as the Space's HF_TOKEN secret, so that it can save runs to the Hub?"
+        store_token = sys.stdin.isatty() and typer.confirm(question, err=True)
+    say(deployment.carry_out(store_token=store_token))
+
+
+def drive(
+    space: o.SpaceName,
+    steps_per_request: Annotated[
+        int | None, Option(min=1, help="Steps in a chunk. A minute's by default.")
+    ] = None,
+    max_gpu_time: Annotated[str, Option(help="Stop after holding the GPU this long.")] = "5m",
+    as_json: o.AsJson = False,
+) -> None:
+    """Train a Space's default run with no browser, on your own token and quota."""
+    from nanogpt.cli.driving import drive_space
+    from nanogpt.errors import UserError
+    from nanogpt.units import parse_duration
+
+    try:
+        cap = parse_duration(max_gpu_time)
+    except ValueError as error:
+        raise UserError(f"--max-gpu-time: {error}.") from None
+    status = drive_space(space, steps_per_request, cap)
+    if as_json:
+        show(status, as_json=True)
+    raise typer.Exit(status["state"] == "failed")

@@ -1,0 +1,120 @@
+"""`train`, `plan` and `status`."""
+
+import sys
+from dataclasses import asdict
+from typing import Annotated, Literal
+
+import typer
+from typer import Option
+
+from nanogpt.cli import options as o
+from nanogpt.cli.terminal import say, show
+
+
+def train(
+    name: o.RunName,
+    preset: o.Preset = None,
+    config: o.ConfigFile = None,
+    pairs: o.Pairs = None,
+    data: o.Data = None,
+    val_data: Annotated[
+        str | None, Option(metavar="SOURCE", help="Validate on this, not on a share.")
+    ] = None,
+    steps: o.Steps = None,
+    until_step: Annotated[int | None, Option(min=0, help="Pause at this step.")] = None,
+    steps_per_request: Annotated[
+        int | None, Option(min=1, help="Steps in a chunk. A minute's by default.")
+    ] = None,
+    budget: o.Budget = None,
+    init_from: o.InitFrom = None,
+    hub: Annotated[str | None, Option(metavar="OWNER/NAME", help="Mirror the run to this repo.")] = None,
+    compile: Annotated[
+        bool | None, Option(help="By default, only if the run is long enough to repay it.")
+    ] = None,
+    device: o.DeviceName = None,
+    pick_device: Annotated[bool, Option("--pick-device", help="Choose the device from a list.")] = False,
+    dtype: Annotated[str | None, Option(help="fp32, bf16 or fp16. By default the device's best.")] = None,
+    keep: Annotated[
+        Literal["local", "hub"] | None, Option(help="Which copy wins if the two diverged.")
+    ] = None,
+) -> None:
+    """Create a run, or resume it. Ctrl-C saves first."""
+    flags = {
+        "preset": preset,
+        "data": data,
+        "val_data": val_data,
+        "steps": steps,
+        "budget": budget,
+        "hub": hub,
+    }
+    given = o.gather(config, pairs, **flags, init_from=init_from, compile=compile, device=device, dtype=dtype)
+    from nanogpt.store.run import Run
+
+    run = Run.named(name)
+    if pick_device:
+        given["device"] = _ask_for_device()
+    from nanogpt.cli.watch import train_in_terminal
+    from nanogpt.loop.opening import Order
+
+    raise typer.Exit(
+        train_in_terminal(Order(run, given, until_step=until_step, keep=keep), steps_per_request)
+    )
+
+
+def _ask_for_device() -> str:
+    from nanogpt.train.hardware import devices
+
+    found = devices()
+    for number, device in enumerate(found, 1):
+        say(f"{number}. {device.id}: {device.name}, {device.precision}")
+    while not 1 <= (number := typer.prompt("Device", default=1, err=True)) <= len(found):
+        say(f"Choose from 1 to {len(found)}.")
+    return found[number - 1].id
+
+
+def plan(
+    preset: o.Preset = None,
+    config: o.ConfigFile = None,
+    pairs: o.Pairs = None,
+    data: o.Data = None,
+    steps: o.Steps = None,
+    budget: o.Budget = None,
+    init_from: o.InitFrom = None,
+    device: Annotated[str | None, Option(help="A device of this machine, or `zerogpu`.")] = None,
+    as_json: o.AsJson = False,
+) -> None:
+    """Size a run without training it. With --data, it counts the passes over that too."""
+    import tempfile
+    from pathlib import Path
+
+    from nanogpt.loop import create
+    from nanogpt.loop.plan import Plan
+    from nanogpt.loop.zerogpu import Lender
+
+    is_borrowed = device in ("zerogpu", "gpu")
+    lender = Lender(duration_factor=1.0 if is_borrowed else None)
+    flags = {"preset": preset, "data": data, "steps": steps, "budget": budget, "init_from": init_from}
+    given = o.gather(config, pairs, **flags, device=None if is_borrowed else device)
+    if "data" in given or given.get("epochs"):
+        with tempfile.TemporaryDirectory() as folder:
+            planned = create.draft(given, lender, Path(folder), say).plan
+    else:
+        settings, origin = create.settings_and_origin(given, lender)
+        planned = Plan.of(settings, create.parameters_of(settings, origin), lender.kind(settings.device))
+    show(asdict(planned) if as_json else {"Preset": planned.preset} | planned.facts(), as_json=as_json)
+
+
+def status(name: o.RunName, as_json: o.AsJson = False) -> None:
+    """Show where a run stands."""
+    from nanogpt.store import checkpoint
+    from nanogpt.store import status as store
+    from nanogpt.store.run import Run
+
+    run = Run.named(name)
+    facts, activity = store.status(run), run.read(store.Activity)
+    if facts.state == "new":
+        raise checkpoint.missing(run)
+    show(facts.model_dump(), as_json=as_json)
+    if activity and activity.state == facts.state and not as_json:
+        sys.stdout.flush()
+        say(activity.message)

@@ -1,0 +1,123 @@
+"""Runs the loop in a terminal: a progress bar, signals that save first, and the other ranks of `torchrun`."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from types import FrameType
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from nanogpt.cli.terminal import messages, say
+from nanogpt.loop.chunks import Controls
+from nanogpt.loop.events import Ended, Notice, Saved
+from nanogpt.loop.opening import Order
+from nanogpt.loop.training import train
+from nanogpt.loop.zerogpu import Lender
+from nanogpt.store import checkpoint, metrics
+from nanogpt.store.run import Run
+from nanogpt.train.chunk import run_chunk
+from nanogpt.train.request import Report, Request, doing
+from nanogpt.train.team import Team, joined_team
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+def train_in_terminal(order: Order, steps_per_request: int | None) -> int:
+    """Returns the exit code."""
+    with joined_team() as team:
+        if not team.leads:
+            return _follow(team)
+        code = _lead(order, Controls(steps_per_request), team)
+        team.agree(code)
+        return code
+
+
+def _follow(team: Team) -> int:
+    for number in _SIGNALS:
+        signal.signal(number, signal.SIG_IGN)  # the leader saves, and then lets everyone go
+    while isinstance(order := team.agree(None), Request):
+        run_chunk(order, team)
+    return 0
+
+
+def _lead(order: Order, controls: Controls, team: Team) -> int:
+    signals = _Signals(order.run, can_interrupt=team.size == 1)
+
+    def call(request: Request) -> Report:
+        with signals.chunk():
+            return run_chunk(team.agree(request), team)
+
+    ending = Ended("paused", "Interrupted. The last checkpoint is safe.")
+    try:
+        with _progress_bar(order.run), closing(train(order, Lender(call), controls)) as events:
+            for event in events:
+                if isinstance(event, Notice | Saved):
+                    say(event.message)
+                elif isinstance(event, Ended):
+                    ending = event
+    except KeyboardInterrupt:
+        pass
+    say(ending.message)
+    if ending.state == "failed" and team.size > 1 and signals.in_chunk:
+        raise SystemExit(1)  # the others are stuck in that chunk; the launcher ends them
+    return 128 + signals.received if signals.received else int(ending.state == "failed")
+
+
+class _Signals:
+    """The first signal lets steps in progress be saved. With none in progress, or the second time, it interrupts."""
+
+    def __init__(self, run: Run, *, can_interrupt: bool) -> None:
+        self.run, self.can_interrupt = run, can_interrupt
+        self.received, self.in_chunk = 0, False
+        for number in _SIGNALS:
+            signal.signal(number, self._handle)
+
+    @contextmanager
+    def chunk(self) -> Iterator[None]:
+        self.in_chunk = True
+        yield
+        self.in_chunk = False
+
+    def _handle(self, number: int, _: FrameType | None) -> None:
+        is_second, self.received = bool(self.received), number
+        report = self.run.read(Report)
+        has_steps = report is not None and not report.ended and report.phase not in ("restore", "compile")
+        if self.can_interrupt and (is_second or not (self.in_chunk and has_steps)):
+            raise KeyboardInterrupt
+        self.run.stop_flag.touch()
+
+
+@contextmanager
+def _progress_bar(run: Run) -> Iterator[None]:
+    """A chunk blocks the loop, so the bar follows the run's folder, as the page does."""
+    if not messages.is_terminal:
+        yield
+        return
+    columns = (
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeRemainingColumn(),
+        TextColumn("{task.description}", markup=False),
+    )
+    is_over = threading.Event()
+    with Progress(*columns, console=messages, transient=True, auto_refresh=False) as bar:
+        task = bar.add_task("", total=None)
+
+        def follow() -> None:
+            while not is_over.wait(0.25):
+                current, row, text = checkpoint.latest(run), metrics.last_row(run.metrics), doing(run)
+                if row and text == "Training":
+                    text = f"loss {row['loss']:.3f}, {row['tokens_per_second']:,} tokens/s"
+                total = current.record.total_steps if current else None
+                bar.update(
+                    task, total=total, completed=row["step"] if row else 0, description=text, refresh=True
+                )
+
+        thread = threading.Thread(target=follow, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            is_over.set()
+            thread.join()

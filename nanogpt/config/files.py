@@ -1,0 +1,49 @@
+"""Settings from TOML or JSON files and from KEY=VALUE pairs."""
+
+import json
+import tomllib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from nanogpt.errors import UserError
+from nanogpt.text_files import open_text
+from nanogpt.units import size
+
+MAX_FILE_BYTES = 10**6
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """Tables such as [model] only group settings for the reader: every key is a setting's own name."""
+    with open_text(path) as file:
+        text = file.read(MAX_FILE_BYTES + 1)
+    if len(text) > MAX_FILE_BYTES:
+        raise UserError(f"{path.name} is over {size(MAX_FILE_BYTES)}, so it is no settings file.")
+    is_json = path.suffix.lower() == ".json" or text.lstrip().startswith("{")
+    try:
+        values = json.loads(text, object_pairs_hook=_once_each) if is_json else tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path.name} is not valid {'JSON' if is_json else 'TOML'}: {error}.") from None
+    if not isinstance(values, dict):
+        raise UserError(f'{path.name} must hold one object of settings, like {{"depth": 4}}.')
+    groups = [value if isinstance(value, dict) else {key: value} for key, value in values.items()]
+    return _once_each(pair for group in groups for pair in group.items())
+
+
+def parse_pairs(pairs: Iterable[str]) -> dict[str, str]:
+    values = {}
+    for pair in pairs:
+        key, equals, value = pair.partition("=")
+        if not equals:
+            raise UserError(f"{pair!r} is not KEY=VALUE. An example is depth=4.")
+        values[key.strip()] = value.strip()
+    return values
+
+
+def _once_each(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in values:
+            raise UserError(f"The setting {key!r} is given twice. Keep one.")
+        values[key] = value
+    return values

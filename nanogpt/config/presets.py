@@ -1,0 +1,72 @@
+"""Presets, and how a new run's settings follow from one."""
+
+from typing import Any
+
+from nanogpt.config.settings import Given, Settings, checked, typed
+from nanogpt.errors import UserError
+
+LENGTHS = ("steps", "epochs", "budget")  # the first that is set decides
+
+
+def _shape(depth: int, width: int, heads: int, context: int, vocab_size: int, batch: int) -> dict[str, Any]:
+    return {
+        "depth": depth,
+        "width": width,
+        "heads": heads,
+        "context": context,
+        "vocab_size": vocab_size,
+        "batch_size": batch,
+    }
+
+
+_GPT2_RECIPE = {
+    "architecture": "gpt2",
+    "optimizer": "adamw",
+    "beta1": 0.9,
+    "beta2": 0.95,
+    "weight_decay": 0.1,
+    "schedule": "cosine",
+    "lr_floor": 0.1,
+}
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "tiny": _shape(2, 128, 2, 256, 4096, 8) | {"steps": 2000},
+    "mini": _shape(4, 256, 4, 256, 8192, 64) | {"steps": 4000},
+    "small": _shape(6, 384, 6, 512, 8192, 128) | {"steps": 4000},
+    "medium": _shape(8, 512, 4, 1024, 16_384, 128) | {"steps": 9000},
+    "large": _shape(12, 768, 6, 2048, 32_768, 256) | {"steps": 5000},
+    "classic": _shape(4, 256, 4, 256, 50_304, 64) | _GPT2_RECIPE | {"steps": 5000, "warmup_steps": 100},
+    "gpt2": _shape(12, 768, 12, 1024, 50_304, 512)
+    | _GPT2_RECIPE
+    | {"steps": 19_073, "warmup_steps": 715, "lr": 6e-4},
+}
+SIZES = ("tiny", "mini", "small", "medium", "large")  # what a budget chooses among, smallest first
+
+
+def new_settings(given: Given, base: Given | None = None) -> Settings:
+    """The preset, then `base`, then what the user gave; whatever none of them sets is derived."""
+    given = typed(given)
+    name = given.get("preset", "tiny")
+    if name not in PRESETS:
+        raise UserError(f"There is no preset {name!r}. Choose from {', '.join(PRESETS)}.")
+    values = PRESETS[name] | dict(base or {}) | given
+    length = next((key for key in LENGTHS if given.get(key)), None)
+    if length:
+        values |= {key: None for key in LENGTHS if key != length}
+    elif not any(values.get(key) for key in LENGTHS):
+        values["steps"] = PRESETS[name]["steps"]
+    values = {"kv_heads": values["heads"], "mlp_width": 4 * values["width"]} | values
+    return checked(_rates(checked(values), values.get("lr")) | values)
+
+
+def _rates(settings: Settings, lr: float | None) -> dict[str, float]:
+    """The scaling rules. docs/performance.md has the sweeps behind them."""
+    if settings.optimizer == "adamw" and (settings.architecture != "nanochat" or settings.init_from):
+        lr = lr if lr is not None else 1e-4 if settings.init_from else 3e-4
+        return {"lr": lr, "embedding_lr": lr, "head_lr": lr}
+    wider = settings.width / 128
+    matrix_rates = {"muon": 0.02, "adamuon": 0.01 / wider**0.5, "adamw": 0.003 / wider}
+    rates = {"lr": matrix_rates[settings.optimizer], "embedding_lr": 0.3, "head_lr": 0.006 / wider**0.5}
+    if settings.architecture != "nanochat":  # its embedding is small, is not normed, and is often the head
+        rates["embedding_lr"] = rates["head_lr"]
+    return {key: rate / 10 for key, rate in rates.items()} if settings.init_from else rates

@@ -1,0 +1,206 @@
+"""Every setting of a run, documented where it is declared."""
+
+import difflib
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationError,
+    model_validator,
+)
+
+from nanogpt.errors import UserError
+from nanogpt.units import parse_duration
+
+FINEWEB_EDU = "HuggingFaceFW/fineweb-edu:sample-10BT"
+SAMPLE = "sample"
+REPO_ID = r"[A-Za-z0-9][\w.-]{0,95}/[A-Za-z0-9_][\w.-]{0,95}"
+
+Seconds = Annotated[float, BeforeValidator(lambda v: parse_duration(v) if isinstance(v, str) else v)]
+Precision = Literal["fp32", "bf16", "fp16"]
+CompileMode = Literal["default", "max-autotune"]
+Given = Mapping[str, Any]  # settings as a user gave them: any subset, not yet checked
+
+
+def setting(default: Any, about: str, *, free: bool = False, **limits: Any) -> Any:
+    """`free` settings may change when a run resumes."""
+    return Field(default, description=about, json_schema_extra={"free": free}, **limits)
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    # Model
+    preset: str = setting("tiny", "The preset that the other settings start from.")
+    init_from: str | None = setting(None, "A run, a folder or a Hub model to fine-tune.")
+    architecture: Literal["nanochat", "gpt2", "pretrained"] = setting(
+        "nanochat", "Our own GPT, classic GPT-2, or whatever `init_from` holds."
+    )
+    depth: int = setting(2, "Transformer blocks.", ge=1, le=256)
+    width: int = setting(128, "Size of the residual stream.", ge=2, le=32_768)
+    heads: int = setting(2, "Attention heads.", ge=1)
+    kv_heads: int = setting(2, "Key-value heads. Follows `heads` unless set.", ge=1)
+    mlp_width: int = setting(512, "Hidden size of the MLP. Four times `width` unless set.", ge=1)
+    context: int = setting(256, "Tokens that the model sees at once.", ge=2, le=2**20)
+    vocab_size: int = setting(4096, "Tokens in the vocabulary, end-of-text included.", ge=257, le=2**20)
+    dropout: float = setting(0.0, "Dropout on attention weights and on each block's outputs.", ge=0, lt=1)
+
+    # Data
+    data: str = setting(FINEWEB_EDU, "A file, folder, glob, Hub dataset `OWNER/NAME[:CONFIG]`, or `sample`.")
+    val_data: str | None = setting(None, "A source to validate on, instead of a share of `data`.")
+    split: str | None = setting(None, "The split of a Hub dataset to train on. `train` unless set.")
+    text_column: str | None = setting(None, "The column or key that holds the text. Found when obvious.")
+    encoding: str | None = setting(None, "The encoding of text files, if not UTF-8, UTF-16 or Windows-1252.")
+    val_share: float = setting(0.05, "Share of the data held out, up to 250,000 tokens.", gt=0, le=0.5)
+    tokenizer: str = setting("gpt2", "`gpt2` (its first ranks), `bpe` (trained), `bytes`, or a Hub model.")
+    seed: int = setting(0, "Seeds the initial weights, the order of the data and dropout.", ge=0, lt=2**31)
+
+    # Length
+    steps: int | None = setting(None, "Steps in the whole run. May be raised later.", ge=1, le=10**9)
+    epochs: float | None = setting(None, "Length in passes over the data, instead of `steps`.", gt=0)
+    epoch_steps: int | None = setting(None, "The most steps that count as one epoch.", ge=1)
+    budget: Seconds | None = setting(None, "Length in device time, such as `5m`, instead of `steps`.", ge=1)
+    batch_size: int = setting(8, "Sequences in a step, over all processes.", ge=1, le=2**20)
+
+    # Optimizer
+    optimizer: Literal["muon", "adamuon", "adamw"] = setting("muon", "What updates the block matrices.")
+    lr: float = setting(0.02, "Peak rate of the block matrices. Derived unless set.", ge=0)
+    embedding_lr: float = setting(0.3, "Peak AdamW rate of the embedding. Derived unless set.", ge=0)
+    head_lr: float = setting(0.006, "Peak AdamW rate of the head and of vectors. Derived unless set.", ge=0)
+    momentum: float = setting(0.9, "Momentum of Muon and AdaMuon.", ge=0, lt=1)
+    beta1: float = setting(0.8, "AdamW's first beta.", ge=0, lt=1)
+    beta2: float = setting(0.95, "AdamW's second beta.", ge=0, lt=1)
+    weight_decay: float = setting(0.0, "Decoupled decay of matrices; with Muon, of the blocks' alone.", ge=0)
+    clip: float = setting(1.0, "Largest gradient norm. 0 turns clipping off.", ge=0)
+    schedule: Literal["linear", "cosine", "constant"] = setting("linear", "How the rate falls.")
+    warmup_steps: int = setting(0, "Steps over which the rate rises.", ge=0)
+    decay_share: float = setting(2 / 3, "Last share of the run in which `linear` falls.", gt=0, le=1)
+    lr_floor: float = setting(0.0, "The last rate, as a share of the peak.", ge=0, le=1)
+
+    # Validation and records
+    eval_every: int = setting(0, "Steps between validations. 0: at each chunk's end.", free=True, ge=0)
+    eval_batches: int = setting(8, "Batches that a validation reads, at most.", ge=1)
+    patience: int = setting(
+        0, "Stop after this many validations with no new best. 0: never.", free=True, ge=0
+    )
+    keep_every: int = setting(0, "Steps between milestone checkpoints. 0: none.", free=True, ge=0)
+    sample_every: int = setting(0, "Steps between samples. 0: at each chunk's end.", free=True, ge=0)
+    sample_prompt: str = setting("The", "The prompt of those samples.", free=True, max_length=1000)
+    tensorboard: bool = setting(False, "Also write the metrics for TensorBoard.", free=True)
+    hub: str | None = setting(None, "The Hub repo `OWNER/NAME` that mirrors the run.", free=True)
+    share_data: bool = setting(False, "Let uploaded data go to a public repo.", free=True)
+
+    # Hardware
+    device: str = setting("auto", "`auto`, `cpu`, `cuda`, `cuda:1`, `mps` or `xpu`.", free=True)
+    dtype: Literal["auto"] | Precision = setting("auto", "`auto` is the device's best.", free=True)
+    micro_batch: int | None = setting(
+        None, "Sequences at once on a device. Fitted unless set.", free=True, ge=1
+    )
+    compile: bool | None = setting(None, "Unless set, on when the run is long enough to repay it.", free=True)
+    compile_mode: CompileMode = setting(
+        "default", "`max-autotune` searches kernels: slower to compile.", free=True
+    )
+    fp8: bool = setting(False, "Multiply the MLP and output matrices in fp8, through torchao.", free=True)
+    deterministic: bool = setting(False, "Bit-exact results on a GPU too, at some speed.", free=True)
+
+    @property
+    def tokens_per_step(self) -> int:
+        return self.batch_size * self.context
+
+    @model_validator(mode="after")
+    def _is_possible(self) -> Self:
+        problems = [
+            (
+                self.patience and not self.eval_every,
+                "patience needs eval_every, the steps between validations",
+            ),
+            (self.hub and not re.fullmatch(REPO_ID, self.hub), f"hub must be OWNER/NAME, not {self.hub!r}"),
+            (
+                not re.fullmatch(r"auto|cpu|mps|(cuda|xpu)(:\d+)?", self.device),
+                f"device {self.device!r} is unknown; `nanogpt hardware` lists the choices",
+            ),
+            (
+                self.micro_batch and self.batch_size % self.micro_batch,
+                f"micro_batch {self.micro_batch} must divide batch_size {self.batch_size}",
+            ),
+            (self.architecture == "pretrained" and not self.init_from, "pretrained needs init_from"),
+        ]
+        if self.architecture != "pretrained":
+            problems += [
+                (self.width % self.heads, f"heads {self.heads} must divide width {self.width}"),
+                (self.heads % self.kv_heads, f"kv_heads {self.kv_heads} must divide heads {self.heads}"),
+                (
+                    self.architecture == "nanochat" and self.width // self.heads % 2,
+                    f"width / heads must be even for rotary positions, not {self.width // self.heads}",
+                ),
+                (self.architecture == "gpt2" and self.kv_heads != self.heads, "gpt2 needs kv_heads = heads"),
+            ]
+        if found := [problem for is_wrong, problem in problems if is_wrong]:
+            raise ValueError("; ".join(found))
+        return self
+
+    def changed(self, **changes: Any) -> "Settings":
+        return checked(self.model_dump() | changes)
+
+
+def is_free(key: str) -> bool:
+    return Settings.model_fields[key].json_schema_extra == {"free": True}
+
+
+def checked(values: Given) -> Settings:
+    """Settings from plain values, or an error that names each wrong one."""
+    try:
+        return Settings(**typed(values))
+    except ValidationError as error:
+        raise UserError(f"These settings cannot work: {_reason(error)}.") from None
+
+
+def typed(values: Given) -> dict[str, Any]:
+    """Each value checked and converted on its own, whatever the others are."""
+    result, problems = {}, []
+    for key, value in values.items():
+        if key not in _ADAPTERS:
+            near = difflib.get_close_matches(_ALIASES.get(key, key).lower(), _ADAPTERS, n=1)
+            problems.append(f"Unknown setting {key!r}." + (f" Did you mean {near[0]!r}?" if near else ""))
+            continue
+        if isinstance(value, str) and value.lower() in ("none", "null", "") and _is_optional(key):
+            value = None
+        try:
+            result[key] = _ADAPTERS[key].validate_python(value)
+        except ValidationError as error:
+            problems.append(f"Setting {key} = {value!r} cannot work: {_reason(error)}.")
+            continue
+        if isinstance(value, bool) and not isinstance(result[key], bool):
+            problems.append(f"Setting {key} = {value!r} cannot work: it takes a number.")
+    if problems:
+        raise UserError(" ".join(problems))
+    return result
+
+
+def _is_optional(key: str) -> bool:
+    return Settings.model_fields[key].default is None
+
+
+def _reason(error: ValidationError) -> str:
+    return ", or ".join(item["msg"].removeprefix("Value error, ") for item in error.errors())
+
+
+_ADAPTERS: dict[str, TypeAdapter[Any]] = {
+    key: TypeAdapter(Annotated[field.annotation, field], config=Settings.model_config)
+    for key, field in Settings.model_fields.items()
+}
+_ALIASES = {  # what other trainers call these, for the suggestion alone
+    "n_layer": "depth",
+    "layers": "depth",
+    "n_embd": "width",
+    "n_head": "heads",
+    "block_size": "context",
+    "learning_rate": "lr",
+    "max_iters": "steps",
+}

@@ -1,0 +1,1 @@
+"""From a source of text to an ordered, resumable stream of tokens."""

@@ -1,0 +1,60 @@
+"""Which tokenizer a new run gets."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from nanogpt.config.settings import Settings
+from nanogpt.data.split import Survey
+from nanogpt.data.stream import Span
+from nanogpt.data.tokenizer import (
+    FILES,
+    GPT2_SIZE,
+    Tokenizer,
+    byte_tokenizer,
+    gpt2_tokenizer,
+    stock_tokenizer,
+    trained_tokenizer,
+)
+from nanogpt.errors import UserError
+from nanogpt.text_files import Notify
+
+BPE_TRAINING_BYTES = 100 * 10**6
+
+
+def choose_tokenizer(
+    settings: Settings, survey: Survey, held_out: Sequence[Span], notify: Notify, *, is_asked: bool
+) -> tuple[str, Tokenizer]:
+    """Its name, and the tokenizer. Unless it `is_asked` for, GPT-2's gives way to what the data or network allow."""
+    name, size = settings.tokenizer, settings.vocab_size
+    if survey.has_tokens and name == "bpe":
+        raise UserError("A BPE cannot be trained on token ids. Set `tokenizer` to the one that made them.")
+    if survey.has_tokens and not is_asked:
+        return _of_token_files(survey, notify)
+    if name == "bytes":
+        return name, byte_tokenizer()
+    if name == "bpe":
+        return name, trained_tokenizer(survey.training_texts(held_out, BPE_TRAINING_BYTES), size)
+    if name != "gpt2":
+        return name, stock_tokenizer(name)
+    try:
+        return name, gpt2_tokenizer(size)
+    except UserError as error:
+        if is_asked:
+            raise
+        notify(f"{error} This run reads plain bytes instead, and so learns more slowly.")
+        return "bytes", byte_tokenizer()
+
+
+def _of_token_files(survey: Survey, notify: Notify) -> tuple[str, Tokenizer]:
+    source = survey.corpus.source
+    if not (source.hub or source.kept):
+        folder = Path(source.files[0].path).parent
+        if all((folder / name).exists() for name in FILES):
+            return str(folder), Tokenizer.load(folder)
+        if (folder / "meta.pkl").exists():
+            raise UserError(
+                f"The ids in {source.name} belong to the vocabulary in meta.pkl, and pickles are never loaded. "
+                "Train on the text itself, with --set tokenizer=bytes."
+            )
+    notify("The data is token ids, taken to be GPT-2's. If they are not, set `tokenizer`.")
+    return "gpt2", gpt2_tokenizer(GPT2_SIZE)

@@ -1,0 +1,52 @@
+"""What a source reads as, for a person to check before training on it."""
+
+import tempfile
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from nanogpt.config.settings import SAMPLE
+from nanogpt.data import local
+from nanogpt.data.corpus import Corpus, is_on_hub, local_files, pin
+from nanogpt.data.readers import Piece, Reading
+from nanogpt.data.shards import joined
+from nanogpt.data.split import Survey
+
+PREVIEW_LENGTH = 500
+
+
+@dataclass(frozen=True)
+class Description:
+    documents: int | None  # unknown for a Hub dataset, whose bytes are an estimate
+    bytes: int
+    preview: str
+    tokens: int | None = None  # if the source is token ids
+
+
+def describe(name: str, reading: Reading) -> Description:
+    if is_on_hub(name):
+        with tempfile.TemporaryDirectory() as folder:
+            source, _ = pin(name, reading, Path(folder) / "train.parquet")
+            survey = Survey(Corpus(source, Path(folder)), seed=0)
+            return Description(None, survey.bytes, preview(survey.pieces))
+    pieces = (
+        local.read_sample(reading)
+        if name == SAMPLE
+        else local.read_files(local_files(name, reading), reading)
+    )
+    documents = size = tokens = 0
+    first = []
+    for piece in pieces:
+        first += [piece] if documents == 0 and len(first) < 8 else []
+        documents += piece.ends
+        if isinstance(piece.content, str):
+            size += len(piece.content.encode())
+        else:
+            tokens += len(piece.content)
+    return Description(documents, size, preview(first), tokens or None)
+
+
+def preview(pieces: Iterable[Piece]) -> str:
+    """The start of the first document."""
+    content = next(joined(pieces), Piece("", True)).content
+    return (content if isinstance(content, str) else " ".join(map(str, content[:100])))[:PREVIEW_LENGTH]

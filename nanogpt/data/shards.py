@@ -1,0 +1,157 @@
+"""Files that can be read a bounded block at a time, in any order, and the writing of such a file."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import IO, Protocol
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from nanogpt.data.readers import Piece
+from nanogpt.data.readers.columns import PIECE_LENGTH, Content
+from nanogpt.data.readers.parquet import holds_tokens, parquet_column
+from nanogpt.errors import UserError
+
+BLOCK_BYTES = 2**20  # what this module writes
+MAX_BLOCK_BYTES = 16 * 2**20  # a larger row group is read as several blocks
+BYTES_PER_TOKEN = 4  # the size that token ids count for, so that they compare with text
+ENDS = "ends_document"  # the column that marks a document's last piece
+
+
+class Shard(Protocol):
+    rows: list[int]  # in each block
+
+    def read(self, block: int) -> list[Piece]: ...
+
+
+def size_of(content: Content) -> int:
+    return len(content.encode()) if isinstance(content, str) else BYTES_PER_TOKEN * len(content)
+
+
+def joined(pieces: Iterable[Piece]) -> Iterator[Piece]:
+    """One piece for each document, or for as much of it as `pieces` hold. Blank rows are left out."""
+    parts: list[Content] = []
+    for content, ends in itertools.chain(pieces, [(None, False)]):
+        if content is not None:
+            parts.append(content)
+        if parts and (ends or content is None):
+            whole = "".join(parts) if isinstance(parts[0], str) else np.concatenate(parts)  # type: ignore[arg-type]
+            if len(whole):
+                yield Piece(whole, ends)
+            parts = []
+
+
+class ParquetShard:
+    """A block is a row group, or an equal part of an oversized one."""
+
+    def __init__(self, name: str, open_file: Callable[[], IO[bytes]], column: str | None) -> None:
+        self._open = open_file
+        with open_file() as file:
+            parquet = pq.ParquetFile(file)
+            self._footer, schema = parquet.metadata, parquet.schema_arrow
+        self.column = parquet_column(name, schema, column)
+        self.has_tokens = holds_tokens(schema.field(self.column).type)
+        self.columns = [self.column, *([ENDS] if ENDS in schema.names else [])]
+        paths = [self._footer.schema.column(index).path for index in range(self._footer.num_columns)]
+        leaf = next(i for i, path in enumerate(paths) if (path + ".").startswith(self.column + "."))
+
+        self._blocks: list[tuple[int, range]] = []
+        self.is_bounded = True
+        for number in range(self._footer.num_row_groups):
+            group = self._footer.row_group(number)
+            parts = -(-group.column(leaf).total_uncompressed_size // MAX_BLOCK_BYTES) or 1
+            self.is_bounded &= parts == 1
+            edges = [group.num_rows * part // parts for part in range(parts + 1)]
+            self._blocks += [(number, range(a, b)) for a, b in itertools.pairwise(edges) if a < b]
+        self.rows = [len(rows) for _, rows in self._blocks]
+
+    def read(self, block: int) -> list[Piece]:
+        group, rows = self._blocks[block]
+        buffer = 0 if self.is_bounded else MAX_BLOCK_BYTES  # 0 fetches the column in one request
+        with self._open() as file:
+            parquet = pq.ParquetFile(
+                file,
+                metadata=self._footer,
+                buffer_size=buffer,
+                pre_buffer=False,
+                page_checksum_verification=True,
+            )
+            batches = parquet.iter_batches(1024, [group], self.columns, use_threads=False)
+            pieces = (piece for batch in batches for piece in self._pieces(batch))
+            return list(itertools.islice(pieces, rows.start, rows.stop))
+
+    def _pieces(self, batch: pa.RecordBatch) -> Iterator[Piece]:
+        column = batch[self.column]
+        if self.has_tokens:
+            contents = [row.values.to_numpy() if row.is_valid else np.empty(0, np.uint32) for row in column]
+        else:
+            contents = [
+                text.decode() if isinstance(text, bytes) else text or "" for text in column.to_pylist()
+            ]
+        if ENDS in self.columns:
+            return map(Piece, contents, batch[ENDS].to_pylist())
+        return (Piece("" if isinstance(text, str) and text.isspace() else text, True) for text in contents)
+
+
+class TokenShard:
+    """A flat file of 16-bit token ids, as nanoGPT writes, with or without the header of llm.c."""
+
+    _BLOCK_TOKENS = BLOCK_BYTES // BYTES_PER_TOKEN
+    _LLM_C_MARK, _LLM_C_HEADER = (20240520).to_bytes(4, "little"), 1024
+
+    def __init__(self, path: Path) -> None:
+        with path.open("rb") as file:
+            self._start = self._LLM_C_HEADER if file.read(4) == self._LLM_C_MARK else 0
+        self._path = path
+        tokens, odd = divmod(path.stat().st_size - self._start, 2)
+        if odd:
+            raise UserError(f"{path.name} has an odd number of bytes, so it is cut short or not 16-bit ids.")
+        starts = range(0, tokens, self._BLOCK_TOKENS)
+        self.rows = [-(-min(self._BLOCK_TOKENS, tokens - start) // PIECE_LENGTH) for start in starts]
+
+    def read(self, block: int) -> list[Piece]:
+        ids = np.fromfile(
+            self._path, "<u2", self._BLOCK_TOKENS, offset=self._start + 2 * block * self._BLOCK_TOKENS
+        )
+        return [Piece(ids[start : start + PIECE_LENGTH], False) for start in range(0, len(ids), PIECE_LENGTH)]
+
+
+def write_shard(pieces: Iterable[Piece], path: Path, name: str) -> None:
+    """Write `pieces` of the source `name` as parquet that `ParquetShard` reads. The file appears when whole."""
+    blocks = _blocks(pieces)
+    first = next(blocks, None)
+    if first is None:
+        raise UserError(f"{name} has no text in it.")
+    is_text = isinstance(first[0].content, str)
+    column = ("text", pa.string()) if is_text else ("input_ids", pa.list_(pa.uint32()))
+    schema = pa.schema([column, (ENDS, pa.bool_())])
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_suffix(".partial")
+    try:
+        options = {"compression": "zstd", "write_statistics": False, "write_page_checksum": True}
+        with pq.ParquetWriter(partial, schema, use_dictionary=not is_text, **options) as writer:
+            for block in itertools.chain([first], blocks):
+                if any(isinstance(piece.content, str) != is_text for piece in block):
+                    raise UserError(f"{name} mixes text with token ids. Train on one or the other.")
+                writer.write_table(
+                    pa.table([list(values) for values in zip(*block, strict=True)], schema=schema)
+                )
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _blocks(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
+    """Blocks end with a document, unless it is long."""
+    block: list[Piece] = []
+    size = 0
+    for piece in pieces:
+        block.append(piece)
+        size += size_of(piece.content)
+        if size >= (BLOCK_BYTES if piece.ends else 2 * BLOCK_BYTES):
+            yield block
+            block, size = [], 0
+    if block:
+        yield block

@@ -1,0 +1,65 @@
+"""A source of data, pinned so that a run sees the same text whenever and wherever it resumes."""
+
+from pathlib import Path
+from typing import Literal
+
+import xxhash
+from pydantic import BaseModel, ConfigDict
+
+from nanogpt.config.settings import SAMPLE
+
+HUB_PREFIX = "hf://"  # before a name, says that it is on the Hub even if a local path is spelled the same
+
+
+class Value(BaseModel):
+    """Immutable, and stored as JSON."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class File(Value):
+    path: str
+    size: int
+    digest: str = ""  # of a local file's content; a Hub file is pinned by its repo's revision
+    modified: int = 0  # ns; while it and the size stand, the file is not hashed again
+
+    @classmethod
+    def local(cls, path: Path) -> "File":
+        status = path.stat()
+        return cls(path=str(path), size=status.st_size, digest=digest(path), modified=status.st_mtime_ns)
+
+
+class HubSplit(Value):
+    repo: str
+    config: str
+    split: str
+    revision: str
+    licence: str | None = None
+
+
+class Source(Value):
+    name: str
+    files: tuple[File, ...]
+    hub: HubSplit | None = None
+    column: str | None = None
+    encoding: str | None = None
+    # The run's converted copy of a source that cannot be read in place. A record may come from the Hub, so
+    # it cannot name just any file.
+    copy_name: Literal["train.parquet", "validation.parquet"] | None = None
+    kept: bool = False  # the copy is all there is, as for an upload, and `files` pins the copy itself
+
+    @property
+    def is_sample(self) -> bool:
+        return self.kept and self.name == SAMPLE
+
+    @property
+    def is_upload(self) -> bool:
+        return self.kept and not self.is_sample
+
+
+def digest(path: Path) -> str:
+    hasher = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while part := file.read(2**20):
+            hasher.update(part)
+    return hasher.hexdigest()

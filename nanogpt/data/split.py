@@ -1,0 +1,133 @@
+"""Sets validation text aside, and measures what is left to train on."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from nanogpt.data.corpus import Block, Corpus
+from nanogpt.data.order import WINDOW_BLOCKS, band_blocks, bands, shuffled
+from nanogpt.data.readers import Piece
+from nanogpt.data.shards import joined, size_of
+from nanogpt.data.stream import Span, tokenise, training_pieces
+from nanogpt.data.tokenizer import Tokenizer, Tokens
+from nanogpt.errors import UserError
+
+MAX_VALIDATION_TOKENS = 250_000
+_MAX_VALIDATION_BYTES = 800_000  # about that many tokens
+_OVERSHOOT = 4  # whole documents may make validation this many times its share
+_COUNTED_BLOCKS = 64  # a corpus up to this size has its tokens counted, a larger one estimated
+
+
+class Survey:
+    """A few of a corpus's blocks, chosen by the seed, and what they tell about the whole."""
+
+    def __init__(self, corpus: Corpus, seed: int) -> None:
+        self.corpus = corpus
+        shards = bands(corpus, seed, 0)[0]
+        self.blocks = shuffled(band_blocks(corpus, shards), seed)
+        if not self.blocks:
+            raise UserError(f"{corpus.source.name} has no text in it.")
+        with ThreadPoolExecutor(WINDOW_BLOCKS) as pool:
+            chosen = self.blocks[:WINDOW_BLOCKS]
+            self.sample = dict(zip(chosen, pool.map(corpus.read, chosen), strict=True))
+        self.pieces = [piece for pieces in self.sample.values() for piece in pieces]
+        self.has_tokens = not isinstance(self.pieces[0].content, str)
+        band_share = sum(corpus.shard_sizes[shard] for shard in shards) / sum(corpus.shard_sizes)
+        self._scale = sum(sum(corpus.shard(shard).rows) for shard in shards) / band_share / len(self.pieces)
+        self._is_countable = band_share == 1 and len(self.blocks) <= _COUNTED_BLOCKS
+        self.bytes = round(self._scale * _size(self.pieces))
+
+    def hold_out(self, share: float) -> tuple[Span, ...]:
+        """Whole documents from each sampled block or, if the documents are too long for that, the tail."""
+        target = max(1, min(share * self.bytes, _MAX_VALIDATION_BYTES))
+        part = target / len(self.sample)
+        spans = [_last_documents(block, pieces, part) for block, pieces in self.sample.items()]
+        if _size(self.held_out_pieces(spans)) < target / 2:
+            return self._tail(target, limit=min(_OVERSHOOT * share, 0.5) * self.bytes)
+        return tuple(span for span in spans if span.start < span.stop)
+
+    def _tail(self, target: float, limit: float) -> tuple[Span, ...]:
+        """The last `target` bytes, and the rest of the document that they start in if that is under `limit`."""
+        spans: dict[Block, Span] = {}
+        enough, size = None, 0
+        for block, row, rows, piece in self._backwards():
+            if size >= target:
+                enough = enough or tuple(spans.values())
+                if piece.ends:
+                    return tuple(spans.values())
+            size += size_of(piece.content)
+            if enough and size > min(limit, _COUNTED_BLOCKS * target):
+                break
+            spans[block] = Span(block, row, rows)
+        return enough or tuple(spans.values())
+
+    def _backwards(self) -> Iterator[tuple[Block, int, int, Piece]]:
+        for shard in reversed(range(len(self.corpus.shard_sizes))):
+            for block in reversed(self.corpus.blocks(shard)):
+                pieces = self.corpus.read(block)
+                for row in reversed(range(len(pieces))):
+                    yield block, row, len(pieces), pieces[row]
+
+    def held_out_pieces(self, spans: Iterable[Span]) -> list[Piece]:
+        blocks = (
+            (self.sample.get(span.block) or self.corpus.read(span.block), span) for span in sorted(spans)
+        )
+        return [piece for pieces, span in blocks for piece in pieces[span.start : span.stop]]
+
+    def training_texts(self, held_out: Sequence[Span], most_bytes: int) -> Iterator[str]:
+        for block in self.blocks:
+            pieces = training_pieces(self.corpus, block, held_out)
+            yield from (str(piece.content) for piece in pieces)
+            if (most_bytes := most_bytes - _size(pieces)) <= 0:
+                return
+
+    def training_tokens(self, tokenizer: Tokenizer, held_out: Sequence[Span], *, exact: bool) -> int:
+        """Tokens in an epoch. They are counted if the sample is all there is, or `exact` and that is quick."""
+        if self._scale == 1 or (exact and self._is_countable):
+            blocks = (training_pieces(self.corpus, block, held_out) for block in self.blocks)
+            return sum(len(tokens) for pieces in blocks for tokens in tokenise(pieces, tokenizer))
+        some = [piece for pieces in self.sample.values() for piece in pieces[: len(pieces) // 8 + 1]]
+        tokens_per_byte = sum(map(len, tokenise(some, tokenizer))) / max(1, _size(some))
+        return round(tokens_per_byte * (self.bytes - _size(self.held_out_pieces(held_out))))
+
+
+def _last_documents(block: Block, pieces: list[Piece], target: float) -> Span:
+    """Never the block's first document, which may have begun in the block before."""
+    edges = [row + 1 for row, piece in enumerate(pieces) if piece.ends] or [0]
+    start, size = edges[-1], 0
+    for edge in reversed(edges[:-1]):
+        more = _size(pieces[edge:start])
+        if size >= target or size + more > _OVERSHOOT * target:
+            break
+        start, size = edge, size + more
+    return Span(block, start, edges[-1])
+
+
+def _size(pieces: Iterable[Piece]) -> int:
+    return sum(size_of(piece.content) for piece in pieces)
+
+
+def measured_tokens(pieces: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[tuple[Tokens, int]]:
+    """Tokens in bounded lots, each with the number of UTF-8 bytes that it stands for."""
+    pieces = iter(pieces)
+    while lot := list(itertools.islice(pieces, 256)):
+        for piece in joined(lot):
+            (tokens,) = tokenise([piece], tokenizer)
+            text = piece.content if isinstance(piece.content, str) else tokenizer.decode(tokens.tolist())
+            yield tokens, len(text.encode())
+
+
+def validation_tokens(pieces: Iterable[Piece], tokenizer: Tokenizer) -> tuple[Tokens, float]:
+    """The tokens to validate on, led by end-of-text so that each can be predicted, and their bytes a token."""
+    parts, tokens_so_far, bytes_so_far = [], 0, 0
+    for tokens, size in measured_tokens(pieces, tokenizer):
+        parts.append(tokens)
+        tokens_so_far, bytes_so_far = tokens_so_far + len(tokens), bytes_so_far + size
+        if tokens_so_far >= MAX_VALIDATION_TOKENS:
+            break
+    if not bytes_so_far:
+        raise UserError("The validation data has no text in it.")
+    stream = np.concatenate([tokenizer.separator[-1:], *parts])
+    return stream[: MAX_VALIDATION_TOKENS + 1], bytes_so_far / tokens_so_far

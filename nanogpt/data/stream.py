@@ -1,0 +1,76 @@
+"""The endless stream of training tokens. Cut into rows of context + 1, it is the batches."""
+
+import functools
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+
+from nanogpt.data.corpus import Block, Corpus
+from nanogpt.data.order import WINDOW_BLOCKS, Cursor, permutation, shuffled, windows
+from nanogpt.data.readers import Piece
+from nanogpt.data.shards import joined
+from nanogpt.data.tokenizer import Tokenizer, Tokens
+from nanogpt.errors import UserError
+
+
+class Span(NamedTuple):
+    """Some rows of one block."""
+
+    block: Block
+    start: int
+    stop: int
+
+
+def tokenise(pieces: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[Tokens]:
+    """The tokens of each document, followed by end-of-text if it ends here."""
+    for content, ends in joined(pieces):
+        tokens = tokenizer.encode(content) if isinstance(content, str) else _checked(content, tokenizer)
+        yield (
+            np.concatenate((tokens, tokenizer.separator)) if ends and not tokenizer.closes(tokens) else tokens
+        )
+
+
+def _checked(ids: np.ndarray, tokenizer: Tokenizer) -> Tokens:
+    if ids.min() < 0 or ids.max() >= tokenizer.size:
+        raise UserError(
+            f"The data holds token ids from {ids.min()} to {ids.max()}, but the tokenizer has {tokenizer.size:,}. "
+            "Set `tokenizer` to the one that made them."
+        )
+    return ids.astype(tokenizer.dtype)
+
+
+def training_pieces(corpus: Corpus, block: Block, held_out: Sequence[Span]) -> list[Piece]:
+    pieces = corpus.read(block)
+    for span in held_out:
+        if span.block == block:
+            del pieces[span.start : span.stop]
+    return pieces
+
+
+def token_stream(
+    corpus: Corpus, tokenizer: Tokenizer, held_out: Sequence[Span], seed: int, row: int, start: Cursor
+) -> Generator[tuple[Cursor, Tokens], None, None]:
+    """The tokens from `start` on, a window at a time, each with the cursor of its first token."""
+
+    @functools.lru_cache(maxsize=WINDOW_BLOCKS)  # a small corpus is one window, again and again
+    def documents(block: Block) -> list[Tokens]:
+        return list(tokenise(training_pieces(corpus, block, held_out), tokenizer))
+
+    skip = start.offset
+    lead = skip % row  # a cursor always stands at a row's start
+    with ThreadPoolExecutor(WINDOW_BLOCKS) as pool:
+        for cursor, blocks in windows(corpus, seed, start):
+            key = (seed, *cursor[:3])
+            together = [tokens for block in pool.map(documents, blocks) for tokens in block]
+            tokens = np.concatenate([np.empty(0, tokenizer.dtype), *shuffled(together, *key)])
+            _shuffle_rows(tokens[lead:], row, key)
+            yield cursor._replace(offset=skip), tokens[skip:]
+            skip, lead = 0, (lead - len(tokens)) % row
+
+
+def _shuffle_rows(tokens: Tokens, row: int, key: tuple[int, ...]) -> None:
+    """Without this a step would see two or three documents. The tokens past the last whole row stay put."""
+    rows = tokens[: len(tokens) // row * row].reshape(-1, row)
+    rows[:] = rows[permutation(len(rows), *key, 1)]

@@ -1,0 +1,175 @@
+"""A run's tokenizer: stock `tokenizer.json` files, encoded by tiktoken where it gives the same ids."""
+
+import json
+import re
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import tiktoken
+import tokenizers
+from numpy.typing import NDArray
+from tokenizers import decoders, models, pre_tokenizers, trainers
+
+from nanogpt.errors import UserError
+from nanogpt.hub_client import hub, reaching
+
+Tokens = NDArray[np.uint16] | NDArray[np.uint32]
+
+FILES = ("tokenizer.json", "tokenizer_config.json")
+END_OF_TEXT = "<|endoftext|>"
+GPT2_REPO = "openai-community/gpt2"
+GPT2_SIZE = 50_257
+LONGEST_PIECE = 2**15  # characters; both libraries slow down or overflow their stack on huge inputs
+
+_GPT2_WORDS = r"""'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s"""
+_RANKED = "ids_are_merge_ranks"  # marks, in tokenizer_config.json, a vocabulary that tiktoken can serve
+_LAST_WORD_END = re.compile(r".*\S(?=[ \n])", re.DOTALL)
+
+# Byte-level BPE spells each byte as a printable character.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_SPELLING = {byte: chr(byte) for byte in _PRINTABLE} | {
+    byte: chr(256 + index) for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+_BYTE_OF = {character: byte for byte, character in _SPELLING.items()}
+
+
+def cut(text: str, limit: int) -> Iterator[str]:
+    """Pieces of at most `limit` characters. They end where words do, so that their tokens are the text's."""
+    start = 0
+    while len(text) - start > limit:
+        word = _LAST_WORD_END.match(text, start, start + limit + 1)
+        end = word.end() if word else start + limit
+        yield text[start:end]
+        start = end
+    yield text[start:]
+
+
+class Tokenizer:
+    def __init__(self, files: Mapping[str, bytes]) -> None:
+        self.files = dict(files)
+        self._config = json.loads(files["tokenizer_config.json"])
+        self._stock = tokenizers.Tokenizer.from_buffer(files["tokenizer.json"])
+        self._stock.no_truncation()
+        self._stock.no_padding()
+        self._stock.encode_special_tokens = True  # "<|endoftext|>" in a document is text
+        self.size = max(self._stock.get_vocab().values()) + 1
+        self.dtype = np.uint16 if self.size <= 2**16 else np.uint32
+        self.end_of_text: int = self._stock.token_to_id(self._config["eos_token"])
+        bos = self._config.get("bos_token")
+        self.opening = [
+            token for token in self._stock.encode("").ids[:1] if self._stock.id_to_token(token) == bos
+        ]
+        # What stands between two documents: end-of-text, then the opening token of models that need one.
+        self.separator = np.array([*dict.fromkeys([self.end_of_text, *self.opening])], self.dtype)
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        return cls({name: (folder / name).read_bytes() for name in FILES})
+
+    def save(self, folder: Path) -> None:
+        for name, content in self.files.items():
+            (folder / name).write_bytes(content)
+
+    def encode(self, text: str) -> Tokens:
+        pieces = list(cut(text, LONGEST_PIECE))
+        if self._config.get(_RANKED):
+            parts = [self._ranked.encode_to_numpy(piece, disallowed_special=()) for piece in pieces]
+        else:
+            encoded = self._stock.encode_batch_fast(pieces, add_special_tokens=False)
+            parts = [np.array(piece.ids, np.uint32) for piece in encoded]
+        return np.concatenate(parts).astype(self.dtype, copy=False)
+
+    def closes(self, tokens: Tokens) -> bool:
+        """Whether `tokens` end as a document does."""
+        return self.end_of_text in tokens[-len(self.separator) :]
+
+    def prompt(self, text: str) -> list[int]:
+        """The ids that `AutoTokenizer` gives, or a document's start for no text."""
+        ids = self.opening + self._stock.encode(text, add_special_tokens=False).ids
+        return ids or [self.end_of_text]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return self._stock.decode(list(ids), skip_special_tokens=True)
+
+    def continuation(self, prompt: list[int], ids: Iterable[int]) -> Iterator[str]:
+        """The text of `ids` as they come. A character split across tokens is held back until it is whole."""
+        so_far, text = list(prompt), self.decode(prompt)
+        shown = len(text)
+        for token in ids:
+            so_far.append(token)
+            text = self.decode(so_far)
+            whole = len(text.rstrip("\ufffd"))
+            if whole > shown:
+                yield text[shown:whole]
+                shown = whole
+
+    @cached_property
+    def _ranked(self) -> tiktoken.Encoding:
+        vocabulary = self._stock.get_vocab(with_added_tokens=False)
+        ranks = {bytes(map(_BYTE_OF.__getitem__, token)): rank for token, rank in vocabulary.items()}
+        return tiktoken.Encoding("run", pat_str=_GPT2_WORDS, mergeable_ranks=ranks, special_tokens={})
+
+
+def byte_tokenizer() -> Tokenizer:
+    return _byte_level(
+        models.BPE({character: byte for byte, character in _SPELLING.items()}, []), ranked=True
+    )
+
+
+def gpt2_tokenizer(size: int) -> Tokenizer:
+    """The first `size` - 1 ranks of GPT-2's BPE, then end-of-text. Each merge needs only earlier ones."""
+    with reaching("GPT-2's tokenizer"):
+        paths = [hub().hf_hub_download(GPT2_REPO, name) for name in ("vocab.json", "merges.txt")]
+    vocabulary, merges = models.BPE.read_file(*paths)
+    ranks = min(size, len(vocabulary)) - 1
+    kept = {token: rank for token, rank in vocabulary.items() if rank < ranks}
+    return _byte_level(models.BPE(kept, merges[: ranks - 256]), ranked=True)
+
+
+def trained_tokenizer(texts: Iterable[str], size: int) -> Tokenizer:
+    """A byte-level BPE of at most `size` tokens: little text has fewer merges to offer."""
+    learner = tokenizers.Tokenizer(models.BPE())
+    learner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    trainer = trainers.BpeTrainer(vocab_size=size - 1, initial_alphabet=list(_BYTE_OF), show_progress=False)
+    learner.train_from_iterator(texts, trainer)
+    return _byte_level(learner.model, ranked=False)
+
+
+def stock_tokenizer(name: str) -> Tokenizer:
+    """The tokenizer of a Hub model or a local folder."""
+    from transformers import AutoTokenizer
+
+    try:
+        with reaching(f"the tokenizer of {name}"):
+            stock = AutoTokenizer.from_pretrained(name, trust_remote_code=False, split_special_tokens=True)
+    except (OSError, ValueError) as error:
+        raise UserError(f"{name} has no tokenizer that loads without remote code: {error}") from None
+    if stock.eos_token is None:
+        stock.add_special_tokens({"eos_token": stock.sep_token or END_OF_TEXT})
+    with tempfile.TemporaryDirectory() as folder:
+        stock.save_pretrained(folder)
+        if not (Path(folder) / FILES[0]).exists():
+            raise UserError(f"The tokenizer of {name} has no tokenizer.json form. Choose another.")
+        return Tokenizer.load(Path(folder))
+
+
+def _byte_level(model: models.Model, *, ranked: bool) -> Tokenizer:
+    stock = tokenizers.Tokenizer(model)
+    stock.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    stock.decoder = decoders.ByteLevel()
+    stock.add_special_tokens([END_OF_TEXT])
+    config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        **dict.fromkeys(("bos_token", "eos_token", "pad_token"), END_OF_TEXT),
+        "split_special_tokens": True,
+        "clean_up_tokenization_spaces": False,
+        "model_input_names": ["input_ids", "attention_mask"],
+        _RANKED: ranked,
+    }
+    return Tokenizer(
+        dict(zip(FILES, (stock.to_str().encode(), json.dumps(config, indent=2).encode()), strict=True))
+    )

@@ -1,0 +1,67 @@
+"""How every layer talks to the Hub: with time limits, and with failures sorted into two kinds."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import httpx2
+import huggingface_hub
+from huggingface_hub import HfApi, errors
+from huggingface_hub.utils import disable_progress_bars
+from huggingface_hub.utils._http import default_client_factory
+
+from nanogpt.errors import Unreachable, UserError, redact
+
+TIMEOUT = httpx2.Timeout(120, connect=10)
+_PASSING_STATUSES = (408, 412, 429)  # 412: another commit came first
+
+
+@functools.cache
+def hub() -> HfApi:
+    def patient_client() -> httpx2.Client:
+        client = default_client_factory()
+        client.timeout = TIMEOUT  # the default is none, and a silent Hub would hold a run for ever
+        return client
+
+    huggingface_hub.set_client_factory(patient_client)
+    disable_progress_bars()
+    return HfApi()
+
+
+def page_of(repo: str) -> str:
+    return f"{hub().endpoint}/{repo}"
+
+
+@contextmanager
+def reaching(what: str) -> Iterator[None]:
+    """Raise `Unreachable` if trying again may help, and `UserError` if the Hub said no."""
+    hub()
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        for cause in _causes(error):
+            if isinstance(cause, errors.HfHubHTTPError | httpx2.HTTPStatusError):
+                status = cause.response.status_code
+                if status >= 500 or status in _PASSING_STATUSES:
+                    raise Unreachable(f"The Hub cannot serve {what} now (HTTP {status}).") from error
+                reason = getattr(cause, "server_message", None) or cause.response.reason_phrase
+                raise UserError(
+                    f"The Hub refused {what} (HTTP {status}: {redact(reason)}). "
+                    "Check the name, and that HF_TOKEN is a token with access to it."
+                ) from error
+            if isinstance(cause, httpx2.TransportError | ConnectionError | TimeoutError):
+                raise Unreachable(
+                    f"The Hub cannot be reached for {what} ({type(cause).__name__})."
+                ) from error
+        if any(isinstance(cause, errors.LocalEntryNotFoundError) for cause in _causes(error)):
+            raise Unreachable(f"The Hub cannot be reached for {what}.") from error
+        raise
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    """The libraries wrap what the Hub said in errors of their own."""
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__

@@ -1,0 +1,1 @@
+"""The loop that calls chunk after chunk, and all that knows ZeroGPU."""

@@ -1,0 +1,74 @@
+"""What may change when a run resumes."""
+
+from typing import Any
+
+from nanogpt.config.presets import LENGTHS
+from nanogpt.config.settings import Given, is_free, typed
+from nanogpt.data.corpus import absolute, is_on_hub
+from nanogpt.data.local import moved
+from nanogpt.data.source import HUB_PREFIX
+from nanogpt.errors import UserError
+from nanogpt.loop.plan import total_steps
+from nanogpt.store.record import Record
+
+_HARDWARE = ("device", "dtype", "micro_batch", "compile")
+
+
+def reconcile(record: Record, given: Given) -> Record:
+    """The record with the changes that are allowed. If any other is asked for, all are named and none is made."""
+    given, old = typed(given), record.settings
+    for key in {"data", "val_data"} & given.keys():
+        given[key] = given[key] and absolute(given[key]).removeprefix(HUB_PREFIX)
+    length = next((key for key in LENGTHS if given.get(key)), None)
+    changes = {
+        key: value
+        for key, value in given.items()
+        if value != getattr(old, key)
+        and (key == length or key not in LENGTHS)
+        and (is_free(key) or key in ("data", "val_data", length) or value != record.asked.get(key, ...))
+    }
+    clashes = {key: value for key, value in changes.items() if not is_free(key)}
+
+    if (
+        "data" in clashes
+        and not is_on_hub(given["data"])
+        and (source := moved(record.data.train, given["data"]))
+    ):
+        record = record.but(data=record.data.model_copy(update={"train": source}))
+        del clashes["data"]
+    if length in clashes and (longer := _with_length(record, length, clashes[length])):
+        record = longer
+        del clashes[length]
+    if clashes:
+        named = "; ".join(f"{key} is {getattr(old, key)}, not {value}" for key, value in clashes.items())
+        pause = (
+            " A run can be made longer but not shorter; --until-step pauses it." if length in clashes else ""
+        )
+        raise UserError(
+            f"These settings contradict the run: {named}. Nothing was changed. "
+            f"Leave them out, or train a new run under another name.{pause}"
+        )
+
+    if record.execution and any(
+        changes[key] != getattr(record.execution, key) for key in changes.keys() & _HARDWARE
+    ):
+        record = record.but(execution=None, pace=None)
+    if "patience" in changes and record.step < record.total_steps:
+        record = record.but(finished=None)
+    return record.but(settings=record.settings.changed(**changes))
+
+
+def _with_length(record: Record, key: str, value: Any) -> Record | None:
+    old = record.settings
+    settings = old.changed(**dict.fromkeys(LENGTHS) | {key: value})
+    if key == "budget":
+        if not old.budget or value < old.budget:
+            return None
+        steps = max(record.step + 1, round(record.total_steps * value / old.budget))
+    else:
+        steps = total_steps(settings, record.parameters, "cpu", record.data.tokens)
+        if steps == record.total_steps and record.length_is_fixed:
+            return record.but(settings=settings)
+        if steps <= (record.step if old.budget else record.total_steps):
+            return None
+    return record.but(settings=settings, total_steps=steps, length_is_fixed=key != "budget", finished=None)

@@ -1,0 +1,265 @@
+"""Chunk after chunk: wait for tokens, book, call, and see on the disk what came of it."""
+
+import math
+import time
+import uuid
+from collections.abc import Generator
+from dataclasses import dataclass, replace
+
+from nanogpt import units
+from nanogpt.errors import Unreachable
+from nanogpt.loop import booking
+from nanogpt.loop.allowance import MAX_IDLE_CHUNKS, RETRY_WAITS, Allowance
+from nanogpt.loop.booking import Booking, Cost
+from nanogpt.loop.events import Ended, Event, HandOver, Saved, Waiting
+from nanogpt.loop.feed import Feed
+from nanogpt.loop.opening import Order, recover
+from nanogpt.loop.refusals import Answer, Refusal, read_refusal
+from nanogpt.loop.zerogpu import Lender
+from nanogpt.store import checkpoint, tensorboard
+from nanogpt.store.checkpoint import Checkpoint, Damaged
+from nanogpt.store.record import Record
+from nanogpt.text_files import Notify
+from nanogpt.train.preload import preload
+from nanogpt.train.request import CHUNK_SECONDS, Report, Request
+
+POLL_SECONDS = 0.25
+_STOPPED = Ended("paused", "Stopped.")
+
+Steps = Generator[Event, None, Ended | None]  # yields events; returns how the Start ended, if it did
+
+
+@dataclass
+class Controls:
+    """What a front end may change while the loop runs."""
+
+    steps_per_request: int | None = None  # None fills CHUNK_SECONDS at the measured speed
+    hand_over_at: float | None = None  # by time.monotonic
+
+
+class Chunks:
+    def __init__(
+        self,
+        order: Order,
+        lender: Lender,
+        controls: Controls,
+        start: str,
+        current: Checkpoint,
+        notify: Notify,
+    ) -> None:
+        self.order, self.run, self.lender, self.controls = order, order.run, lender, controls
+        self.start, self.current, self.notify = start, current, notify
+        self.kind = lender.kind(self.record.settings.device)
+        self.is_borrowed = lender.duration_factor is not None
+        self.allowance = Allowance(order.cap or math.inf)
+        if lender.duration_factor is not None:
+            chosen = self.record.settings.budget if self.record.asked.get("budget") else None
+            self.allowance = Allowance(order.cap or chosen or booking.DEFAULT_CAP, lender.duration_factor)
+        self.held_before = self.record.held_seconds
+        self.is_first = True  # no chunk of this Start has trained yet, so the compiler's cache may be cold
+        self.warned_at: int | None = None
+        self.feed = Feed(self.run, current)
+
+    @property
+    def record(self) -> Record:
+        return self.current.record
+
+    @property
+    def held_seconds(self) -> float:
+        return self.held_before + self.allowance.held
+
+    def events(self) -> Generator[Event, None, Ended]:
+        try:
+            if not self._ending():
+                self.feed.want(self.record.step + self._steps_wanted(self.record.step, self.is_first))
+                yield Waiting("Getting ready")
+                preload(self.current, self.kind, forks=self.is_borrowed)
+            ending = None
+            while not ending:
+                ending = self._ending() or (yield from self._one_call())
+            if self.held_seconds > self.record.held_seconds + 1:  # chunks that saved nothing count too
+                self._amend(self.record)
+            return ending
+        finally:
+            self.feed.close()
+
+    def _ending(self) -> Ended | None:
+        if self.record.finished:
+            return Ended("finished", f"Finished. {self.record.finished}")
+        if self.order.until_step is not None and self.record.step >= self.order.until_step:
+            return Ended("paused", "Paused.")
+        return _STOPPED if self.run.stop_flag.exists() else None
+
+    def _steps_wanted(self, step: int, is_first: bool) -> int:
+        record = self.record
+        seconds = booking.FIRST_CHUNK_SECONDS if is_first else CHUNK_SECONDS
+        return min(
+            self.controls.steps_per_request or Cost.of(record, self.kind).steps_in(seconds),
+            max(1, booking.MAX_CHUNK_TOKENS // record.settings.tokens_per_step),
+            record.total_steps - step if record.length_is_fixed else 10**12,
+            (self.order.until_step or 10**12) - step,
+        )
+
+    def _book(self) -> Booking | Ended:
+        record, cost = self.record, Cost.of(self.record, self.kind)
+        steps = self._steps_wanted(record.step, self.is_first)
+        budget_left = (record.settings.budget or math.inf) - self.held_seconds
+        if budget_left < cost.seconds_for(1) and record.step:
+            self._amend(
+                record.but(finished="It has used its budget.", total_steps=record.step, length_is_fixed=True)
+            )
+            return self._ending() or _STOPPED
+        if not self.is_borrowed:
+            fits = self.allowance.limit >= cost.seconds_for(1)
+            return (
+                Booking(steps, min(budget_left, self.allowance.limit), False)
+                if fits
+                else self.allowance.used_up()
+            )
+        may_compile = self.is_first and (
+            record.execution.compile if record.execution else record.settings.compile
+        )
+        is_cold = may_compile is not False or self.allowance.idle_chunks > 0
+        limit = min(self.allowance.limit, max(budget_left, math.ceil(cost.seconds_for(1))))
+        booked = booking.book(steps, cost, allowance=booking.COMPILE_ALLOWANCE * is_cold, limit=limit)
+        if booked and self.warned_at != (asked := self.controls.steps_per_request) and asked:
+            self.warned_at = asked
+            if warning := booking.waste_warning(asked, cost, record.total_steps - record.step):
+                self.notify(warning)
+        return booked or self.allowance.used_up()
+
+    def _one_call(self) -> Steps:
+        yield from self._repair()
+        booked = self._book()
+        if isinstance(booked, Ended):
+            return booked
+        step = self.record.step
+        ready = yield from self._tokens(step + booked.steps)
+        if self.run.stop_flag.exists():
+            return _STOPPED
+        booked = replace(booked, steps=min(booked.steps, ready - step))
+        self.feed.want(step + booked.steps + self._steps_wanted(step + booked.steps, is_first=False))
+
+        yield Waiting("Waiting for a GPU" if self.is_borrowed else "Training")
+        if self.controls.hand_over_at is not None and time.monotonic() >= self.controls.hand_over_at:
+            yield HandOver()
+        if self.run.stop_flag.exists():
+            return _STOPPED
+        request = Request(
+            id=uuid.uuid4().hex,
+            run=self.run,
+            start=self.start,
+            checkpoint=self.current.folder,
+            windows=self.feed.windows_from(step),
+            token_bytes=self.feed.token_bytes,
+            steps=booked.steps,
+            seconds=booked.seconds,
+            later_steps=self.controls.steps_per_request,
+            held_seconds=self.held_seconds,
+        )
+        called, report, refusal = time.monotonic(), None, None
+        try:
+            report = self.lender.call(request)
+        except Exception as error:
+            if not self.is_borrowed:
+                raise
+            refusal, posted = read_refusal(error), self.run.read(Report)
+            report = posted if posted and posted.id == request.id else None
+        if refusal and report is None and refusal.answer is not Answer.KILLED:
+            return (yield from self._refused(refusal, booked))
+        report = report or Report(id=request.id, began=called)
+        return (yield from self._called(report, refusal, booked))
+
+    def _refused(self, refusal: Refusal, booked: Booking) -> Steps:
+        """No GPU was held."""
+        outcome = self.allowance.after_refusal(refusal, booked.seconds)
+        if isinstance(outcome, Ended):
+            return outcome
+        self.allowance = outcome
+        if refusal.answer is Answer.HAND_OVER:
+            yield HandOver()
+        if refusal.answer is Answer.RETRY:
+            yield from self._pause(refusal.reason, RETRY_WAITS[outcome.retries - 1])
+        return None
+
+    def _called(self, report: Report, refusal: Refusal | None, booked: Booking) -> Steps:
+        """A chunk ran. Whatever the call returned or raised, the disk says how far it came."""
+        held, before = time.monotonic() - report.began, self.record
+        self.current = checkpoint.latest(self.run) or self.current
+        progressed = self.record.step > before.step
+        self.allowance = self.allowance.after_chunk(held, progressed=progressed)
+        for notice in report.notices:
+            self.notify(notice)
+        if progressed:
+            self.is_first = False
+            if self.record.settings.tensorboard:
+                tensorboard.write_events(self.run, before.step, self.record.step)
+            yield Saved(self.record)
+        if report.failure or (refusal and refusal.answer is Answer.FAIL and not progressed):
+            return Ended("failed", report.failure or (refusal.reason if refusal else ""))
+        if not report.ended and not progressed:
+            self.notify(
+                f"The GPU worker was killed after {units.duration(held)}. Its steps will be taken again."
+            )
+            ran_out = (
+                booked.is_cut
+                and held >= booked.seconds - 1
+                and booked.seconds < booking.COMPILE_ALLOWANCE / 2
+            )
+            if (
+                report.phase == "compile" and not ran_out
+            ):  # the day's last seconds say nothing about the compiler
+                self.notify("It was compiling, so the run goes on eagerly.")
+                self._amend(
+                    self.record.but(settings=self.record.settings.changed(compile=False), execution=None)
+                )
+        if self.allowance.idle_chunks >= MAX_IDLE_CHUNKS and not self.run.stop_flag.exists():
+            return Ended(
+                "failed", "Two chunks in a row saved nothing, so no more GPU time is spent. See the log."
+            )
+        return None
+
+    def _tokens(self, step: int) -> Generator[Event, None, int]:
+        """Wait until the tokens up to `step` are ready, or as many as will come. Returns the last ready step."""
+        first, waits = self.record.step, iter(RETRY_WAITS)
+        self.feed.want(step)
+        while (ready := self.feed.wait_for(step, POLL_SECONDS)) < step and not self.run.stop_flag.exists():
+            if (error := self.feed.error) is None:
+                yield Waiting(f"Preparing tokens: {(ready - first) / (step - first):.0%}")
+            elif ready > first:
+                break
+            elif isinstance(error, Unreachable) and (wait := next(waits, None)):
+                yield from self._pause(str(error), wait)
+                self._restart_feed()
+                self.feed.want(step)
+            else:
+                raise error
+        return ready
+
+    def _repair(self) -> Generator[Event, None, None]:
+        """A checkpoint that went bad between two chunks must not be trained on and saved as good."""
+        try:
+            self.current.verify()
+        except Damaged:
+            damaged = self.record
+            found, *_ = yield from recover(replace(self.order, keep=None), self.start, self.notify)
+            assert found is not None
+            # The Hub may yet receive the lost steps. Counting them keeps what is trained now ahead of it.
+            self.current = found
+            self._amend(found.record.but(lineage=damaged.lineage))
+            self._restart_feed()
+
+    def _restart_feed(self) -> None:
+        self.feed.close()
+        self.feed = Feed(self.run, self.current)
+
+    def _pause(self, reason: str, seconds: float) -> Generator[Event, None, None]:
+        self.notify(f"{reason} Trying again in {units.duration(seconds)}.")
+        end = time.monotonic() + seconds
+        while (left := end - time.monotonic()) > 0 and not self.run.stop_flag.exists():
+            yield Waiting(f"{reason} Trying again in {math.ceil(left)} s")
+            time.sleep(min(left, POLL_SECONDS))
+
+    def _amend(self, record: Record) -> None:
+        record = record.but(held_seconds=self.held_seconds).saved_by(self.start)
+        self.current = checkpoint.amend(self.run, self.current, record)

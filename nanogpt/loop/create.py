@@ -1,0 +1,188 @@
+"""Makes a new run: pins its data, chooses its tokenizer and its size, and saves step 0."""
+
+import uuid
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors.numpy import save_file
+
+from nanogpt import units
+from nanogpt.config.settings import FINEWEB_EDU, Given, Settings, typed
+from nanogpt.data import local
+from nanogpt.data.choice import choose_tokenizer
+from nanogpt.data.corpus import Corpus, absolute, keep, pin
+from nanogpt.data.readers import Piece, Reading
+from nanogpt.data.source import HUB_PREFIX, Source, digest
+from nanogpt.data.split import Survey, validation_tokens
+from nanogpt.data.stream import Span
+from nanogpt.data.tokenizer import GPT2_SIZE, Tokenizer
+from nanogpt.errors import UserError
+from nanogpt.loop.origin import Origin, load_origin
+from nanogpt.loop.plan import Plan, sized_settings
+from nanogpt.loop.zerogpu import Lender
+from nanogpt.model.folder import WEIGHTS, config_for, new_model, write_config
+from nanogpt.store import checkpoint
+from nanogpt.store.checkpoint import Checkpoint
+from nanogpt.store.record import VALIDATION_FILE, Data, Record
+from nanogpt.store.run import Run
+from nanogpt.text_files import Notify
+from nanogpt.train import estimates, hardware
+
+
+class NoDefaultData(UserError):
+    def __init__(self, reason: str) -> None:
+        super().__init__(
+            f"FineWeb-Edu cannot be read from here. {reason} "
+            "The built-in text needs no download: use --data sample, or NANOGPT_DATA=sample for the page."
+        )
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A run that lacks only its weights."""
+
+    record: Record
+    plan: Plan
+    tokenizer: Tokenizer
+    origin: Origin | None
+    survey: Survey
+
+
+def settings_and_origin(given: Given, lender: Lender) -> tuple[Settings, Origin | None]:
+    given = typed(given)
+    kind = lender.kind(given.get("device", "auto"))
+    origin = load_origin(given["init_from"], given.get("dropout", 0.0)) if given.get("init_from") else None
+    base = origin.base_settings(given, kind) if origin else None
+    settings = sized_settings(given, kind, base, borrowed=lender.duration_factor is not None)
+    return (settings.changed(init_from=origin.name) if origin else settings), origin
+
+
+def parameters_of(settings: Settings, origin: Origin | None) -> int:
+    return (
+        sum(x.numel() for x in origin.model.parameters()) if origin else estimates.count_parameters(settings)
+    )
+
+
+def draft(given: Given, lender: Lender, folder: Path, notify: Notify, uploads: Sequence[Path] = ()) -> Draft:
+    """`folder` gets the files of the run's data."""
+    settings, origin = settings_and_origin(given, lender)
+    _check_memory(parameters_of(settings, origin))
+    train, validation = _sources(settings, folder, notify, uploads)
+    survey = Survey(Corpus(train, folder), settings.seed)
+    held_out = () if validation else survey.hold_out(settings.val_share)
+    if origin:
+        tokenizer = origin.tokenizer
+    else:
+        name, tokenizer = choose_tokenizer(settings, survey, held_out, notify, is_asked="tokenizer" in given)
+        is_padded = tokenizer.size == GPT2_SIZE <= settings.vocab_size
+        if "vocab_size" in given and not is_padded and tokenizer.size != settings.vocab_size:
+            notify(f"The tokenizer has {tokenizer.size:,} tokens, so that is the vocabulary's size.")
+        settings = settings.changed(
+            tokenizer=name, vocab_size=settings.vocab_size if is_padded else tokenizer.size
+        )
+
+    tokens = survey.training_tokens(tokenizer, held_out, exact=settings.epochs is not None)
+    _check_enough(settings, tokens, survey.bytes)
+    bytes_per_token = _write_validation(
+        _validation_pieces(survey.corpus, validation, held_out), tokenizer, folder
+    )
+    settings = settings.changed(data=train.name, val_data=settings.val_data and absolute(settings.val_data))
+    plan = Plan.of(settings, parameters_of(settings, origin), lender.kind(settings.device), tokens)
+    if plan.warning:
+        notify(plan.warning)
+    record = Record(
+        id=uuid.uuid4().hex,
+        settings=settings,
+        asked=typed(given),
+        parameters=plan.parameters,
+        total_steps=plan.total_steps,
+        length_is_fixed=settings.budget is None,
+        data=Data(
+            train=train,
+            validation=validation,
+            held_out=held_out,
+            validation_digest=digest(folder / VALIDATION_FILE),
+            bytes_per_token=bytes_per_token,
+            tokens=tokens,
+        ),
+    )
+    return Draft(record, plan, tokenizer, origin, survey)
+
+
+def create(run: Run, new: Draft, start: str) -> Checkpoint:
+    """The weights are drawn here on the CPU, so they are the same whatever device trains them."""
+    settings = new.record.settings
+    config = new.origin.config if new.origin else config_for(settings)
+    model = new.origin.model if new.origin else new_model(config, settings.seed)
+    with checkpoint.scratch(run, "save") as staging:
+        model.save_weights(staging / WEIGHTS)
+        write_config(staging, config, new.tokenizer.end_of_text)
+        new.tokenizer.save(staging)
+        return checkpoint.commit(run, staging, new.record.saved_by(start))
+
+
+def check_validation(run: Run, current: Checkpoint) -> None:
+    """Make the validation tokens again if they are missing or damaged."""
+    data, path = current.record.data, run.data / VALIDATION_FILE
+    if not path.exists() or digest(path) != data.validation_digest:
+        Corpus(data.validation or data.train, run.data).check()
+        pieces = _validation_pieces(Corpus(data.train, run.data), data.validation, data.held_out)
+        _write_validation(pieces, Tokenizer.load(current.folder), run.data)
+
+
+def _sources(
+    settings: Settings, folder: Path, notify: Notify, uploads: Sequence[Path]
+) -> tuple[Source, Source | None]:
+    reading, copy = Reading(settings.text_column, settings.encoding, notify), folder / "train.parquet"
+    if uploads:
+        names = ", ".join(path.name for path in uploads[:3]) + (" and others" if len(uploads) > 3 else "")
+        train, validation = keep(f"upload: {names}", local.read_files(uploads, reading), copy), None
+    else:
+        try:
+            train, validation = pin(settings.data, reading, copy, settings.split)
+        except UserError as error:
+            raise (
+                NoDefaultData(str(error)) if settings.data.removeprefix(HUB_PREFIX) == FINEWEB_EDU else error
+            ) from None
+    if settings.val_data:
+        given, its_validation = pin(settings.val_data, reading, folder / "validation.parquet")
+        validation = its_validation or given
+        if validation.files == train.files and validation.hub == train.hub:
+            raise UserError("val_data is the training data itself. Leave it out, and a share is set aside.")
+    return train, validation
+
+
+def _validation_pieces(
+    corpus: Corpus, validation: Source | None, held_out: Sequence[Span]
+) -> Iterable[Piece]:
+    if validation:
+        return Corpus(validation, corpus.folder).pieces()
+    return [piece for span in sorted(held_out) for piece in corpus.read(span.block)[span.start : span.stop]]
+
+
+def _write_validation(pieces: Iterable[Piece], tokenizer: Tokenizer, folder: Path) -> float:
+    tokens, bytes_per_token = validation_tokens(pieces, tokenizer)
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file({"tokens": tokens}, folder / VALIDATION_FILE)
+    return bytes_per_token
+
+
+def _check_enough(settings: Settings, tokens: int, size: int) -> None:
+    needed = settings.batch_size * (settings.context + 1)
+    if tokens < needed:
+        bytes_per_token = min(5, size / tokens) if tokens else 4
+        raise UserError(
+            f"There is too little text: {tokens:,} tokens after validation is set aside, and one step takes "
+            f"{needed:,}. Give at least {units.size(1.1 * needed * bytes_per_token + 1000)}, "
+            "or lower batch_size or context."
+        )
+
+
+def _check_memory(parameters: int) -> None:
+    memory = hardware.cpu().memory
+    if 8 * parameters > memory:
+        raise UserError(
+            f"A model of {units.count(parameters)} parameters does not fit in this machine's {units.size(memory)}. "
+            "Lower depth or width."
+        )

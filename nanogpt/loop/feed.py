@@ -1,0 +1,87 @@
+"""Prepares tokens in a background thread, ahead of the chunks. They wait on disk, so memory stays flat."""
+
+import shutil
+import threading
+
+import numpy as np
+
+from nanogpt.data.corpus import Corpus
+from nanogpt.data.stream import token_stream
+from nanogpt.data.tokenizer import Tokenizer
+from nanogpt.store.checkpoint import Checkpoint
+from nanogpt.store.run import Run
+from nanogpt.train.request import Window
+
+
+class Feed:
+    def __init__(self, run: Run, checkpoint: Checkpoint) -> None:
+        record, tokenizer = checkpoint.record, Tokenizer.load(checkpoint.folder)
+        settings, row = record.settings, record.settings.context + 1
+        corpus = Corpus(record.data.train, run.data)
+        self.token_bytes = np.dtype(tokenizer.dtype).itemsize
+        self._stream = token_stream(
+            corpus, tokenizer, record.data.held_out, settings.seed, row, record.cursor
+        )
+        self._step_tokens = settings.batch_size * row
+        self._folder = run.scratch("tokens")
+        self._changed = threading.Condition()
+        self._windows: list[Window] = []
+        self._prepared = self._wanted = record.step * self._step_tokens
+        self._error: Exception | None = None
+        self._is_closed = False
+        threading.Thread(target=self._prepare, name="feed", daemon=True).start()
+
+    def want(self, step: int) -> None:
+        """Prepare the tokens up to `step`."""
+        with self._changed:
+            self._wanted = step * self._step_tokens
+            self._changed.notify_all()
+
+    def wait_for(self, step: int, timeout: float) -> int:
+        """The last step whose tokens are ready, once that is `step` or `timeout` has passed."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._error or self._prepared >= step * self._step_tokens, timeout)
+            return self._prepared // self._step_tokens
+
+    @property
+    def error(self) -> Exception | None:
+        """Why no more tokens will come."""
+        return self._error
+
+    def windows_from(self, step: int) -> tuple[Window, ...]:
+        """The prepared windows that steps from `step` on need. Earlier ones are deleted."""
+        with self._changed:
+            while self._windows and self._windows[0].end <= step * self._step_tokens:
+                self._windows.pop(0).path.unlink(missing_ok=True)
+            return tuple(self._windows)
+
+    def close(self) -> None:
+        """Does not wait for the thread, which may be waiting for the network."""
+        with self._changed:
+            self._is_closed = True
+            self._changed.notify_all()
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _prepare(self) -> None:
+        try:
+            while True:
+                with self._changed:
+                    self._changed.wait_for(lambda: self._is_closed or self._prepared < self._wanted)
+                if self._is_closed:
+                    return
+                cursor, tokens = next(self._stream)
+                with self._changed:
+                    if len(tokens) and not self._is_closed:
+                        window = Window(
+                            self._folder / str(self._prepared), cursor, self._prepared, len(tokens)
+                        )
+                        window.path.write_bytes(tokens.data)
+                        self._windows.append(window)
+                        self._prepared = window.end
+                        self._changed.notify_all()
+        except Exception as error:
+            with self._changed:
+                self._error = error
+                self._changed.notify_all()
+        finally:
+            self._stream.close()

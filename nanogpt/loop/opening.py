@@ -1,0 +1,157 @@
+"""Brings a run to where it can train: from the disk, from the Hub, or from nothing."""
+
+import time
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Literal
+
+from nanogpt.config.settings import Given
+from nanogpt.data.corpus import Corpus
+from nanogpt.errors import Unreachable, UserError
+from nanogpt.loop import create
+from nanogpt.loop.changes import reconcile
+from nanogpt.loop.events import Waiting
+from nanogpt.loop.zerogpu import Lender
+from nanogpt.store import checkpoint, hub, metrics, mirror, tensorboard
+from nanogpt.store.checkpoint import Checkpoint, Damaged
+from nanogpt.store.hub import Remote, Standing
+from nanogpt.store.run import Run
+from nanogpt.text_files import Notify
+
+Side = Literal["local", "hub"]
+
+
+@dataclass(frozen=True)
+class Order:
+    """What one Start is asked to do."""
+
+    run: Run
+    given: Given = field(default_factory=dict)
+    default_hub: str | None = None  # for a run that has no repo yet
+    uploads: Sequence[Path] = ()
+    until_step: int | None = None
+    keep: Side | None = None  # the copy that wins if the two have diverged
+    cap: float | None = None  # on held seconds
+    who: str = ""
+
+
+def open_run(
+    order: Order, lender: Lender, start: str, notify: Notify
+) -> Generator[Waiting, None, Checkpoint]:
+    run = order.run
+    current, repo, remote, is_reachable = yield from recover(order, start, notify)
+    given = {**order.given, "hub": repo} if repo else order.given
+    new = None
+    if current:
+        record = reconcile(current.record, given)
+    else:
+        yield Waiting("Reading the data")
+        new = create.draft(given, lender, run.data, notify, order.uploads)
+        record = new.record
+    lender.kind(record.settings.device)  # a device that is not there is named now
+    if record.settings.tensorboard:
+        tensorboard.check_installed()
+    if repo and is_reachable and not (record.finished and remote and remote.record == record):
+        hub.check_privacy(record, remote)
+        try:
+            hub.claim(run, repo, remote)
+        except Unreachable as error:
+            notify(f"{error} Training goes on from the disk, and the Hub will catch up.")
+
+    if new:
+        current = create.create(run, new, start)
+    assert current is not None
+    if not new and not record.finished:
+        yield Waiting("Checking the data")
+        Corpus(record.data.train, run.data).check()
+        create.check_validation(run, replace(current, record=record))
+    if not new and record != current.record:
+        was = current.record
+        current = checkpoint.amend(run, current, record.saved_by(start))
+        if record.total_steps != was.total_steps:
+            notify(
+                f"The run is now {record.total_steps:,} steps long, and its rate follows the new schedule."
+            )
+    metrics.cut_back(run.metrics, record.step)
+    return current
+
+
+def recover(
+    order: Order, start: str, notify: Notify
+) -> Generator[Waiting, None, tuple[Checkpoint | None, str | None, Remote | None, bool]]:
+    """The best checkpoint that the disk and the Hub have, the repo, what it holds, and whether it answered."""
+    run = order.run
+    current, damage = _soundest(run)
+    known = current or checkpoint.latest(run)
+    if known:
+        reconcile(known.record, order.given)  # a contradiction is named before anything is fetched
+    repo = order.given.get("hub", (known and known.record.settings.hub) or order.default_hub)
+    remote, is_reachable = None, True
+    if repo:
+        yield Waiting(f"Looking at {repo}")
+        try:
+            remote = hub.look(repo, known and known.record)
+        except Unreachable as error:
+            if current is None:
+                raise Unreachable(
+                    f"{error} It may hold this run, so no new one was begun. Try again later."
+                ) from None
+            is_reachable = False
+            mirror.note(run, repo, problem=str(error))
+            notify(f"{error} Training goes on from the disk, and the Hub will catch up.")
+
+    source = "the checkpoint before"
+    if remote and remote.record:
+        standing = hub.standing(current and current.record, remote.record)
+        mirror.note(
+            run, repo, step=remote.record.step, diverged=standing is Standing.DIVERGED and not order.keep
+        )
+        if current and standing is Standing.DIVERGED:
+            current = _settle(order, current, remote, start, notify)
+        if current is None or standing is Standing.BEHIND:
+            yield Waiting(f"Downloading step {remote.record.step:,} from {repo}")
+            current, source = hub.pull(run, remote), repo
+            notify(f"Restored step {current.record.step:,} from {repo}.")
+
+    if damage:
+        if current is None:
+            raise UserError(
+                f"{next(iter(damage.values()))}, and there is no other copy. Nothing was changed."
+            )
+        for folder, problem in damage.items():
+            notify(f"{problem}. The run goes on from step {current.record.step:,}, from {source}.")
+            if folder.exists():
+                checkpoint.discard(run, folder)
+    return current, repo, remote, is_reachable
+
+
+def _soundest(run: Run) -> tuple[Checkpoint | None, dict[Path, str]]:
+    """The newest sound checkpoint, and what is wrong with each newer one."""
+    damage = {}
+    for folder in checkpoint.folders(run):
+        try:
+            return Checkpoint.read(folder).verify(), damage
+        except Damaged as error:
+            damage[folder] = str(error)
+    return None, damage
+
+
+def _settle(
+    order: Order, current: Checkpoint, remote: Remote, start: str, notify: Notify
+) -> Checkpoint | None:
+    """The disk's checkpoint if it wins, now counted as coming after the Hub's. None if the Hub's wins."""
+    run, here, there = order.run, current.record, remote.record
+    assert there is not None
+    if order.keep is None:
+        raise hub.Diverged(remote.repo, here, there)
+    if order.keep == "hub":
+        aside = run.folder / "set-aside" / f"step-{here.step}-{time.strftime('%Y%m%d-%H%M%S')}"
+        checkpoint.link(current.folder, aside, current.files)
+        notify(f"Kept the Hub's copy. The disk's is in {aside}.")
+        return None
+    both = {
+        key: max(here.lineage.get(key, 0), there.lineage.get(key, 0)) for key in here.lineage | there.lineage
+    }
+    notify(f"Kept the disk's copy. It replaces step {there.step:,} in {remote.repo}.")
+    return checkpoint.amend(run, current, here.but(lineage=both).saved_by(start))

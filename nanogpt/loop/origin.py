@@ -1,0 +1,95 @@
+"""The model that a fine-tuning run starts from: a run, a folder, or a Hub model."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from nanogpt.config.settings import REPO_ID, Given
+from nanogpt.data.source import HUB_PREFIX
+from nanogpt.data.tokenizer import Tokenizer, stock_tokenizer
+from nanogpt.errors import UserError
+from nanogpt.model.folder import Config, load_model, read_config
+from nanogpt.model.gpt import Shape
+from nanogpt.model.interface import LanguageModel
+from nanogpt.store import checkpoint
+from nanogpt.train.estimates import DeviceKind
+
+_FIXED = ("architecture", "depth", "width", "heads", "kv_heads", "mlp_width", "vocab_size", "tokenizer")
+
+
+@dataclass(frozen=True)
+class Origin:
+    name: str
+    config: Config
+    tokenizer: Tokenizer
+    model: LanguageModel
+
+    def base_settings(self, given: Given, kind: DeviceKind) -> dict[str, Any]:
+        """Its shape, with a recipe for fine-tuning and a batch that suits the device."""
+        config = self.config.get("text_config") or self.config
+
+        def first(*keys: str) -> int:
+            return next((config[key] for key in keys if isinstance(config.get(key), int)), 0)
+
+        is_ours = Shape.from_config(self.config) is not None
+        width, heads = first("hidden_size", "n_embd", "d_model"), first("num_attention_heads", "n_head") or 1
+        longest = first("max_position_embeddings", "n_positions") or 2048
+        base: dict[str, Any] = {
+            "architecture": "nanochat" if is_ours else "pretrained",
+            "depth": first("num_hidden_layers", "n_layer", "num_layers") or 1,
+            "width": width,
+            "heads": heads,
+            "kv_heads": first("num_key_value_heads") or heads,
+            "mlp_width": first("intermediate_size", "n_inner") or 4 * width,
+            "vocab_size": first("vocab_size"),
+            "tokenizer": self.name,
+            "context": min(longest, 1024 if kind == "gpu" else 256),
+            "batch_size": 32 if kind == "gpu" else 8 if is_ours else 2,
+            "steps": 500,
+            "warmup_steps": 10,
+        }
+        if not is_ours:
+            base |= {"optimizer": "adamw", "beta1": 0.9, "weight_decay": 0.01}
+        clashes = [f"{key} is {base[key]}" for key in _FIXED if given.get(key, base[key]) != base[key]]
+        if given.get("context", 0) > longest:
+            clashes.append(f"context is at most {longest}")
+        if clashes:
+            raise UserError(f"{self.name} has its own shape: {', '.join(clashes)}. Leave those settings out.")
+        return base
+
+
+def load_origin(name: str, dropout: float = 0.0) -> Origin:
+    with _located(name) as place:
+        if isinstance(place, Path) and (place / checkpoint.MANIFEST).exists():
+            config = read_config(place)
+            if Shape.from_config(config):
+                return Origin(
+                    name, config | {"attention_dropout": dropout}, Tokenizer.load(place), load_model(place)
+                )
+        from nanogpt.model import stock
+
+        config = stock.pretrained_config(str(place), dropout)
+        tokenizer = stock_tokenizer(str(place))
+        model = stock.pretrained(str(place), tokenizer.size)
+        if "vocab_size" in config:
+            config["vocab_size"] = max(config["vocab_size"], tokenizer.size)
+        return Origin(name.removeprefix(HUB_PREFIX), config, tokenizer, model)
+
+
+@contextmanager
+def _located(name: str) -> Iterator[Path | str]:
+    run = next((run for run in checkpoint.local_runs() if run.name == name), None)
+    if run:
+        with checkpoint.snapshot(run) as newest:
+            yield newest.folder
+    elif name.startswith(HUB_PREFIX) and Path(name.removeprefix(HUB_PREFIX)).exists():
+        raise UserError(f"{name} cannot be told from a folder of this machine. Choose another model.")
+    elif Path(name).expanduser().is_dir():
+        yield Path(name).expanduser()
+    elif re.fullmatch(REPO_ID, name.removeprefix(HUB_PREFIX)):
+        yield name.removeprefix(HUB_PREFIX)
+    else:
+        raise UserError(f"{name} is no run, no folder, and no Hub model of the form OWNER/NAME.")

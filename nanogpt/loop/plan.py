@@ -1,0 +1,116 @@
+"""Sizes a run before any device time is spent."""
+
+import math
+from dataclasses import dataclass
+
+from nanogpt import units
+from nanogpt.config.presets import LENGTHS, SIZES, new_settings
+from nanogpt.config.settings import Given, Settings, typed
+from nanogpt.loop.booking import FREE_SECONDS
+from nanogpt.train import estimates
+from nanogpt.train.estimates import DeviceKind
+from nanogpt.train.schedule import BUDGET_AIM
+
+FIRST_CLICK_BUDGET = 240.0  # a free day's 300 s, less a margin: the day's last seconds cannot all be booked
+TOKENS_PER_PARAMETER = 10  # a budget buys the largest model that it can train on this many
+MANY_PASSES = 4  # beyond about this many, repeating data teaches little
+
+
+def sized_settings(
+    given: Given, kind: DeviceKind, base: Given | None = None, *, borrowed: bool = False
+) -> Settings:
+    """A new run's settings. With no preset given, the budget or else the kind of device picks one."""
+    given, base = typed(given), dict(base or {})
+    if "preset" not in given and not base:
+        budget = given.get("budget")
+        given["preset"] = _size_for(budget, kind) if budget else "small" if kind == "gpu" else "tiny"
+    if borrowed and given.get("preset", "small") == "small" and not any(given.get(key) for key in LENGTHS):
+        base |= {"steps": None, "budget": FIRST_CLICK_BUDGET}
+    return new_settings(given, base)
+
+
+def _size_for(budget: float, kind: DeviceKind) -> str:
+    def is_affordable(name: str) -> bool:
+        settings = new_settings({"preset": name, "budget": budget})
+        parameters = estimates.count_parameters(settings)
+        return (
+            total_steps(settings, parameters, kind) * settings.tokens_per_step
+            >= TOKENS_PER_PARAMETER * parameters
+        )
+
+    return next(filter(is_affordable, reversed(SIZES)), SIZES[0])
+
+
+def total_steps(settings: Settings, parameters: int, kind: DeviceKind, data_tokens: int | None = None) -> int:
+    if settings.budget:
+        compiles = settings.compile is not False and estimates.repays_compiling(settings, parameters, 0, kind)
+        seconds = BUDGET_AIM * settings.budget - compiles * estimates.GUESSES[kind].compile_seconds
+        return max(1, round(seconds / estimates.step_seconds(settings, parameters, kind)))
+    if settings.epochs and data_tokens:
+        in_epoch = data_tokens / (settings.batch_size * (settings.context + 1))
+        return max(1, math.floor(settings.epochs * min(in_epoch, settings.epoch_steps or math.inf)))
+    assert settings.steps is not None
+    return settings.steps
+
+
+@dataclass(frozen=True)
+class Plan:
+    preset: str
+    device: DeviceKind
+    depth: int
+    width: int
+    context: int
+    vocab_size: int
+    parameters: int
+    total_steps: int
+    tokens: int
+    passes: float | None  # over the data, if that is known
+    seconds: float
+    free_days: int  # of a free account's ZeroGPU quota
+
+    @classmethod
+    def of(
+        cls, settings: Settings, parameters: int, kind: DeviceKind, data_tokens: int | None = None
+    ) -> "Plan":
+        steps = total_steps(settings, parameters, kind, data_tokens)
+        seconds = settings.budget or steps * estimates.step_seconds(settings, parameters, kind) / BUDGET_AIM
+        if not settings.budget and estimates.repays_compiling(settings, parameters, steps, kind):
+            seconds += estimates.GUESSES[kind].compile_seconds
+        tokens = steps * settings.tokens_per_step
+        return cls(
+            preset=settings.preset,
+            device=kind,
+            **settings.model_dump(include={"depth", "width", "context", "vocab_size"}),
+            parameters=parameters,
+            total_steps=steps,
+            tokens=tokens,
+            passes=tokens / data_tokens if data_tokens else None,
+            seconds=seconds,
+            free_days=math.ceil(seconds / FREE_SECONDS),
+        )
+
+    @property
+    def warning(self) -> str | None:
+        if self.passes is None or self.passes <= MANY_PASSES:
+            return None
+        return (
+            f"This plan repeats the data about {self.passes:,.0f} times, so the model will start to memorise it. "
+            "The weights that validate best are kept; more text or a shorter run would do better."
+        )
+
+    def facts(self) -> dict[str, str]:
+        shape = (
+            f"{self.depth} layers × {self.width}, context {self.context:,}, vocabulary {self.vocab_size:,}"
+        )
+        facts = {
+            "Model": shape,
+            "Parameters": units.count(self.parameters),
+            "Steps": f"{self.total_steps:,}",
+            "Tokens": units.count(self.tokens),
+        }
+        if self.passes is not None:
+            facts["Passes over the data"] = f"{self.passes:,.2f}" if self.passes >= 0.01 else "under 0.01"
+        facts[f"{self.device.upper()} time"] = f"about {units.duration(self.seconds)}"
+        if self.device == "gpu":
+            facts["Days of free quota"] = f"{self.free_days:,}"
+        return facts

@@ -1,0 +1,73 @@
+"""All that is peculiar to running inside the `spaces` package."""
+
+import base64
+import json
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from nanogpt.train import hardware
+from nanogpt.train.chunk import run_chunk
+from nanogpt.train.estimates import DeviceKind
+from nanogpt.train.request import Report, Request
+
+TOKEN_LIFE = 170.0  # seconds, by users' reports; used if a token does not tell its own
+_TOKEN_MARGIN = 65.0  # a booking may wait a minute in the queue
+
+_forked_at: list[float] = []
+os.register_at_fork(after_in_child=lambda: _forked_at.append(time.monotonic()))
+
+
+def is_zerogpu() -> bool:
+    return os.environ.get("SPACES_ZERO_GPU", "").lower() in ("1", "t", "true")
+
+
+@dataclass(frozen=True)
+class Lender:
+    """Where chunks run."""
+
+    call: Callable[[Request], Report] = run_chunk
+    duration_factor: float | None = None  # None: the device is our own, with no bookings and no quota
+
+    def kind(self, device: str) -> DeviceKind:
+        return hardware.pick(device).kind if self.duration_factor is None else "gpu"
+
+
+def lender_of(gpu_function: Callable[[Request], Report]) -> Lender:
+    """`gpu_function` is `run_in_worker` under `@spaces.GPU`, which does nothing off ZeroGPU."""
+    if not is_zerogpu():
+        return Lender(gpu_function)
+    from spaces.zero.config import get_config
+
+    return Lender(gpu_function, get_config()["duration_factor"])
+
+
+def run_in_worker(request: Request) -> Report:
+    _separate_exchange_functions()
+    granted = _forked_at[-1] if _forked_at else None  # a new worker has been on the clock since its fork
+    _forked_at.clear()
+    return run_chunk(request, granted=granted)
+
+
+def _separate_exchange_functions() -> None:
+    """Unpatching leaves these two the same function, and dynamo then refuses to register its handlers."""
+    exchange = torch.cuda._exchange_device
+    if torch.cuda._maybe_exchange_device is exchange:
+        torch.cuda._maybe_exchange_device = getattr(
+            torch._C, "_cuda_maybeExchangeDevice", lambda index: exchange(index)
+        )
+
+
+def hand_over_time(token: str | None) -> float | None:
+    """When, by `time.monotonic`, a visitor's token that has just arrived is too old to book with."""
+    if not token:
+        return None
+    try:
+        life = float(json.loads(base64.urlsafe_b64decode(token.split(".")[1] + "=="))["exp"]) - time.time()
+    except (ValueError, LookupError, TypeError):
+        life = TOKEN_LIFE
+    life = life if life > 0 else TOKEN_LIFE  # a clock is wrong; the scheduler will say if it has expired
+    return time.monotonic() + max(life / 2, life - _TOKEN_MARGIN)

@@ -1,0 +1,1 @@
+"""The GPT, its loss, the adapter for stock models, and sampling."""

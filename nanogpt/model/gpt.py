@@ -1,0 +1,227 @@
+"""The GPT. It computes what `NanoChatForCausalLM` of `transformers` does, under the same weight names."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from nanogpt.model.interface import Compiler, LanguageModel
+from nanogpt.model.loss import SOFT_CAP, head_loss, loss_and_slope
+
+NORM_EPS = 1e-6
+ROPE_BASE = 10_000.0
+
+_CONFIG_NAMES = {
+    "vocab_size": "vocab_size",
+    "context": "max_position_embeddings",
+    "depth": "num_hidden_layers",
+    "width": "hidden_size",
+    "mlp_width": "intermediate_size",
+    "heads": "num_attention_heads",
+    "kv_heads": "num_key_value_heads",
+    "dropout": "attention_dropout",
+}
+_FIXED_CONFIG = {
+    "model_type": "nanochat",
+    "architectures": ["NanoChatForCausalLM"],
+    "hidden_act": "relu2",
+    "rms_norm_eps": NORM_EPS,
+    "rope_parameters": {"rope_type": "default", "rope_theta": ROPE_BASE},
+    "final_logit_softcapping": SOFT_CAP,
+    "attention_bias": False,
+    "tie_word_embeddings": False,
+}
+
+
+@dataclass(frozen=True)
+class Shape:
+    vocab_size: int
+    context: int
+    depth: int
+    width: int
+    mlp_width: int
+    heads: int
+    kv_heads: int
+    dropout: float = 0.0
+
+    @property
+    def head_width(self) -> int:
+        return self.width // self.heads
+
+    def to_config(self) -> dict[str, Any]:
+        return _FIXED_CONFIG | {theirs: getattr(self, ours) for ours, theirs in _CONFIG_NAMES.items()}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self | None:
+        """None if the config describes any model other than this file's."""
+        if any(config.get(key) != value for key, value in _FIXED_CONFIG.items()):
+            return None
+        return cls(**{ours: config[theirs] for ours, theirs in _CONFIG_NAMES.items()})
+
+
+def norm(x: Tensor) -> Tensor:
+    return F.rms_norm(x, x.shape[-1:], eps=NORM_EPS)
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotary positions. They turn the opposite way to Llama's."""
+    first, second = x.chunk(2, dim=-1)
+    return torch.cat((first * cos + second * sin, second * cos - first * sin), dim=-1)
+
+
+class KVCache:
+    """One layer's keys and values so far."""
+
+    def __init__(self, context: int) -> None:
+        self.context = context
+        self.length = 0
+
+    def extend(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:  # (batch, time, heads, head_width)
+        if self.length == 0:
+            self.k, self.v = v.new_empty(2, len(v), self.context, *v.shape[2:])
+        start, self.length = self.length, self.length + k.size(1)
+        self.k[:, start : self.length], self.v[:, start : self.length] = k, v
+        return self.k[:, : self.length], self.v[:, : self.length]
+
+
+class Attention(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.shape = shape
+        self.q_proj = nn.Linear(shape.width, shape.width, bias=False)
+        self.k_proj = nn.Linear(shape.width, shape.kv_heads * shape.head_width, bias=False)
+        self.v_proj = nn.Linear(shape.width, shape.kv_heads * shape.head_width, bias=False)
+        self.o_proj = nn.Linear(shape.width, shape.width, bias=False)
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, cache: KVCache | None) -> Tensor:
+        shape = self.shape
+        qkv = F.linear(x, torch.cat((self.q_proj.weight, self.k_proj.weight, self.v_proj.weight)))
+        qkv = qkv.unflatten(-1, (-1, shape.head_width))  # (batch, time, heads, head_width)
+        q, k, v = qkv.split((shape.heads, shape.kv_heads, shape.kv_heads), dim=2)
+        q, k = norm(rotate(q, cos, sin)), norm(rotate(k, cos, sin))
+        if cache is not None:
+            k, v = cache.extend(k, v)
+        y = F.scaled_dot_product_attention(
+            q.transpose(1, 2),
+            k.transpose(1, 2),
+            v.transpose(1, 2),
+            dropout_p=shape.dropout if self.training else 0.0,
+            is_causal=q.size(1) > 1,  # a lone query comes last, and sees every key
+            enable_gqa=shape.kv_heads < shape.heads,
+        )
+        return self.o_proj(y.transpose(1, 2).flatten(2))
+
+
+class MLP(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.fc1 = nn.Linear(shape.width, shape.mlp_width, bias=False)
+        self.fc2 = nn.Linear(shape.mlp_width, shape.width, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        hidden = F.relu(self.fc1(x))
+        return self.fc2(hidden * hidden)
+
+
+class Block(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.self_attn = Attention(shape)
+        self.mlp = MLP(shape)
+        self.dropout = shape.dropout
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, cache: KVCache | None = None) -> Tensor:
+        x = x + F.dropout(self.self_attn(norm(x), cos, sin, cache), self.dropout, self.training)
+        return x + F.dropout(self.mlp(norm(x)), self.dropout, self.training)
+
+
+class Trunk(nn.Module):
+    """Tokens to the hidden state that the head reads."""
+
+    cos: Tensor
+    sin: Tensor
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        with torch.device("meta"):  # the weights come from `initialise` or a checkpoint
+            self.embed_tokens = nn.Embedding.from_pretrained(
+                torch.empty(shape.vocab_size, shape.width), False
+            )
+            self.layers = nn.ModuleList(Block(shape) for _ in range(shape.depth))
+        speeds = 1.0 / ROPE_BASE ** (torch.arange(0, shape.head_width, 2) / shape.head_width)
+        angles = torch.arange(shape.context)[:, None, None] * speeds  # (time, 1, head_width / 2)
+        self.register_buffer("cos", angles.cos(), persistent=False)
+        self.register_buffer("sin", angles.sin(), persistent=False)
+        self.train_block: Callable[..., Tensor] = Block.forward
+
+    def forward(self, tokens: Tensor, cache: list[KVCache] | None = None) -> Tensor:
+        start = cache[0].length if cache else 0
+        cos, sin = (table[start : start + tokens.size(1)] for table in (self.cos, self.sin))
+        run: Callable[..., Tensor] = self.train_block if self.training else Block.forward
+        x = norm(self.embed_tokens(tokens))
+        for index, block in enumerate(self.layers):
+            x = run(block, x, cos, sin, cache[index] if cache else None)
+        return norm(x)
+
+
+class GPT(LanguageModel):
+    def __init__(self, shape: Shape, weights: dict[str, Tensor]) -> None:
+        super().__init__()
+        self.shape = shape
+        self.model = Trunk(shape)
+        self.lm_head = nn.Linear(shape.width, shape.vocab_size, bias=False, device="meta")
+        self.load_state_dict(weights, assign=True)
+        self.loss_and_slope: Callable[..., tuple[Tensor, Tensor]] = loss_and_slope
+
+    def forward(self, inputs: Tensor, targets: Tensor) -> Tensor:
+        hidden = self.model(inputs).flatten(0, 1)
+        return head_loss(hidden, self.lm_head.weight, targets.flatten(), self.loss_and_slope)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return SOFT_CAP * torch.tanh(self.lm_head(hidden).float() / SOFT_CAP)
+
+    def next_logits(self, tokens: Tensor, cache: Any = None) -> tuple[Tensor, Any]:
+        cache = cache or [KVCache(self.shape.context) for _ in range(self.shape.depth)]
+        return self.logits(self.model(tokens, cache)[:, -1]), cache
+
+    def compile_training(self, compiler: Compiler) -> None:
+        # One block serves every layer and one tile the whole loss, so compile time does not grow with either.
+        self.model.train_block = compiler(Block.forward)
+        self.loss_and_slope = compiler(loss_and_slope)
+
+    def embedding_and_head(self) -> tuple[list[nn.Parameter], nn.Parameter]:
+        return [self.get_parameter("model.embed_tokens.weight")], self.get_parameter("lm_head.weight")
+
+    def save_weights(self, path: Path) -> None:
+        weights = {name: weight.to("cpu", copy=True) for name, weight in self.state_dict().items()}
+        save_file(weights, path, metadata={"format": "pt"})
+
+
+def initial_weights(shape: Shape, seed: int) -> dict[str, Tensor]:
+    """Every block starts as the identity, and the head near a uniform guess."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def normal(rows: int, columns: int, std: float) -> Tensor:
+        return torch.randn(rows, columns, generator=generator) * std
+
+    width, kv_width, std = shape.width, shape.kv_heads * shape.head_width, shape.width**-0.5
+    weights = {
+        "model.embed_tokens.weight": normal(shape.vocab_size, width, 1.0),
+        "lm_head.weight": normal(shape.vocab_size, width, 0.001),
+    }
+    for index in range(shape.depth):
+        layer = f"model.layers.{index}"
+        weights |= {
+            f"{layer}.self_attn.q_proj.weight": normal(width, width, std),
+            f"{layer}.self_attn.k_proj.weight": normal(kv_width, width, std),
+            f"{layer}.self_attn.v_proj.weight": normal(kv_width, width, std),
+            f"{layer}.self_attn.o_proj.weight": torch.zeros(width, width),
+            f"{layer}.mlp.fc1.weight": normal(shape.mlp_width, width, std),
+            f"{layer}.mlp.fc2.weight": torch.zeros(width, shape.mlp_width),
+        }
+    return weights

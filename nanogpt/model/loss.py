@@ -1,0 +1,86 @@
+"""The head and its soft-capped cross-entropy, a tile of tokens at a time.
+
+The logits are the largest tensor of a small model's step. Here only one tile of them exists at once, and
+each tile yields its gradients while it is still in cache, so the backward pass has nothing left to do.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nanogpt.model.interface import IGNORED
+
+SOFT_CAP = 15.0
+
+# A CPU is fastest when a tile stays in its cache. A GPU is fastest with few, large kernels.
+CPU_TILE_LOGITS = 2**20
+GPU_TILE_LOGITS = 2**28
+MIN_TILE_ROWS = 128  # with fewer, streaming the head's weights takes longer than multiplying by them
+
+TileFunction = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+def head_loss(hidden: Tensor, weight: Tensor, targets: Tensor, tile_function: TileFunction) -> Tensor:
+    """The summed loss of `hidden` (tokens, width) against `targets` (tokens,)."""
+    device = hidden.device.type
+    rows = tile_rows(len(hidden), len(weight), device)
+    if torch.is_grad_enabled():
+        return _HeadLoss.apply(hidden, weight, targets, rows, tile_function)
+    tiles = zip(hidden.split(rows), targets.split(rows), strict=True)
+    return torch.stack([_loss(h @ weight.T, t) for h, t in tiles]).sum()
+
+
+def tile_rows(tokens: int, vocab_size: int, device: str) -> int:
+    """Tiles are equal, so that one compiled kernel serves them all."""
+    most = max(MIN_TILE_ROWS, (CPU_TILE_LOGITS if device == "cpu" else GPU_TILE_LOGITS) // vocab_size)
+    fewest_tiles = -(-tokens // most)
+    return next(tokens // tiles for tiles in range(fewest_tiles, tokens + 1) if tokens % tiles == 0)
+
+
+def loss_and_slope(raw: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """A tile's summed loss, and its derivative by the uncapped logits `raw` (rows, vocabulary)."""
+    tanh = _tanh(raw.float() / SOFT_CAP)
+    odds = torch.exp(SOFT_CAP * tanh)  # capped logits cannot overflow, so no maximum is subtracted
+    total = odds.sum(dim=1, keepdim=True)
+    is_target = torch.arange(raw.size(1), device=raw.device, dtype=torch.int32) == targets[:, None].int()
+    slope = (odds * total.reciprocal() - is_target.float()) * (1 - tanh * tanh)
+    target_logit = SOFT_CAP * _tanh(raw.gather(1, targets[:, None]).float() / SOFT_CAP)
+    return (total.log() - target_logit).sum(), slope.to(raw.dtype)
+
+
+def _tanh(x: Tensor) -> Tensor:
+    return 2 * torch.sigmoid(2 * x) - 1  # several times faster than a CPU's tanh
+
+
+def _loss(raw: Tensor, targets: Tensor) -> Tensor:
+    logits = raw.float().mul_(2 / SOFT_CAP).sigmoid_().mul_(2 * SOFT_CAP)  # capped, plus a constant
+    return torch.nn.functional.cross_entropy(logits, targets, ignore_index=IGNORED, reduction="sum")
+
+
+class _HeadLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, rows: int, tile_function: TileFunction
+    ) -> Tensor:
+        device = hidden.device.type
+        autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+        dtype = torch.get_autocast_dtype(device) if autocast else weight.dtype
+        head, inputs = weight.detach().to(dtype), hidden.detach().to(dtype)
+        d_hidden, d_weight, losses = torch.empty_like(inputs), torch.zeros_like(weight), []
+        for h, t, d_h in zip(inputs.split(rows), targets.split(rows), d_hidden.split(rows), strict=True):
+            loss, slope = tile_function(h @ head.T, t)
+            losses.append(loss)
+            torch.mm(slope, head, out=d_h)
+            if dtype == d_weight.dtype:
+                d_weight.addmm_(slope.T, h)
+            else:
+                d_weight += (slope.T @ h).float()
+        ctx.save_for_backward(d_hidden, d_weight)
+        return torch.stack(losses).sum()
+
+    @staticmethod
+    def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor, Tensor, None, None, None]:
+        d_hidden, d_weight = ctx.saved_tensors
+        return d_hidden.float() * d_loss, d_weight * d_loss, None, None, None

@@ -1,0 +1,48 @@
+"""Text from a model, a token at a time, with a key-value cache."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from nanogpt.model.interface import LanguageModel
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_tokens: int = 200
+    temperature: float = 0.8  # 0 is greedy
+    top_k: int = 0  # 0 keeps every token
+    top_p: float = 1.0
+    seed: int = 0
+
+
+@torch.no_grad()
+def generate(
+    model: LanguageModel, prompt: list[int], sampling: Sampling, *, context: int, vocabulary: int, stop: int
+) -> Iterator[int]:
+    """The ids that follow `prompt`, up to the id `stop`. A model may have more outputs than its `vocabulary`."""
+    device = next(model.parameters()).device
+    generator = torch.Generator().manual_seed(sampling.seed)  # its own, so training's numbers are untouched
+    seen = prompt[-context:]
+    unread, cache = seen, None
+    for _ in range(sampling.max_tokens):
+        logits, cache = model.next_logits(torch.tensor([unread], device=device), cache)
+        token = choose(logits[0, :vocabulary].cpu(), sampling, generator)
+        if token == stop:
+            return
+        yield token
+        seen, unread = [*seen, token], [token]
+        if len(seen) > context:  # the cache is full: start a new one from the later half
+            seen = seen[-(context // 2) :]
+            unread, cache = seen, None
+
+
+def choose(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> int:
+    if sampling.temperature == 0:
+        return int(logits.argmax())
+    logits, tokens = logits.topk(min(sampling.top_k or len(logits), len(logits)))
+    chances = ((logits - logits[0]).double() / sampling.temperature).softmax(dim=0)
+    chances[1:][chances.cumsum(dim=0)[:-1] >= sampling.top_p] = 0
+    return int(tokens[torch.multinomial(chances, 1, generator=generator)])

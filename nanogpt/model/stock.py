@@ -1,0 +1,107 @@
+"""Any causal language model of `transformers`, behind the interface that training uses."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from nanogpt.errors import UserError
+from nanogpt.hub_client import reaching
+from nanogpt.model.interface import IGNORED, Compiler, LanguageModel
+
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
+_DROPOUTS = ("attn_pdrop", "resid_pdrop", "embd_pdrop", "attention_dropout")
+
+
+class StockModel(LanguageModel):
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.stock = model
+        self.train_loss = _loss
+        self.train()
+
+    def forward(self, inputs: Tensor, targets: Tensor) -> Tensor:
+        return (self.train_loss if self.training else _loss)(self.stock, inputs, targets)
+
+    def next_logits(self, tokens: Tensor, cache: Any = None) -> tuple[Tensor, Any]:
+        output = self.stock(tokens, past_key_values=cache, use_cache=True)
+        return output.logits[:, -1].float(), output.past_key_values
+
+    def compile_training(self, compiler: Compiler) -> None:
+        self.train_loss = compiler(_loss)
+
+    def embedding_and_head(self) -> tuple[list[nn.Parameter], nn.Parameter]:
+        tables = [module.weight for module in self.stock.modules() if isinstance(module, nn.Embedding)]
+        return tables, self.stock.get_output_embeddings().weight  # type: ignore[return-value]
+
+    def save_weights(self, path: Path) -> None:
+        tied = dict(self.stock.named_parameters(remove_duplicate=False)).keys() - dict(
+            self.stock.named_parameters()
+        )
+        weights = {
+            name: x.to("cpu", copy=True) for name, x in self.stock.state_dict().items() if name not in tied
+        }
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            self.stock.save_pretrained(folder, state_dict=weights, max_shard_size="10000GB")
+            (Path(folder) / "model.safetensors").rename(path)
+
+
+def _loss(model: Any, inputs: Tensor, targets: Tensor) -> Tensor:
+    logits = model(inputs, use_cache=False).logits.float()
+    return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=IGNORED, reduction="sum")
+
+
+def from_config(config: dict[str, Any], seed: int) -> StockModel:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        return StockModel(
+            AutoModelForCausalLM.from_config(AutoConfig.for_model(**config), dtype=torch.float32)
+        )
+
+
+def pretrained_config(name: str, dropout: float) -> dict[str, Any]:
+    try:
+        with reaching(f"the model {name}"):
+            config = AutoConfig.from_pretrained(name, trust_remote_code=False).to_dict()
+    except (OSError, ValueError) as error:
+        raise UserError(f"{name} is no model that loads without remote code: {error}") from None
+    if config.get("quantization_config"):
+        raise UserError(f"{name} is quantised, and cannot be trained. Choose its full-precision original.")
+    kept = {key: value for key, value in config.items() if key not in ("_name_or_path", "auto_map")}
+    return kept | {key: dropout for key in _DROPOUTS if key in config}
+
+
+def pretrained(name: str, rows: int = 0) -> StockModel:
+    """A Hub model or a folder, with an embedding of at least `rows` rows."""
+    try:
+        with reaching(f"the model {name}"):
+            model, found = AutoModelForCausalLM.from_pretrained(
+                name,
+                dtype=torch.float32,
+                use_safetensors=True,
+                trust_remote_code=False,
+                output_loading_info=True,
+            )
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"{name} is no causal model with safetensors weights and no remote code: {error}"
+        ) from None
+    if found["missing_keys"]:
+        raise UserError(
+            f"{name} lacks weights that a causal model needs, such as {min(found['missing_keys'])}."
+        )
+    if rows > model.config.vocab_size:
+        model.resize_token_embeddings(rows)
+    return StockModel(model)
+
+
+def import_model(config: dict[str, Any]) -> None:
+    """`transformers` imports an architecture's code when it is first looked up."""
+    transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(AutoConfig.for_model(**config))]

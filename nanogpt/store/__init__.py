@@ -1,0 +1,1 @@
+"""The run folder, its checkpoints, its copy on the Hub, and exports."""

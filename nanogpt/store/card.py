@@ -1,0 +1,157 @@
+"""What a run says about itself: the model card, its loss curve, and results.json."""
+
+import json
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import ModelCardData
+
+from nanogpt import units
+from nanogpt.data.source import Source
+from nanogpt.store.metrics import History, Point
+from nanogpt.store.record import Record
+
+RUN_TAG = "nanogpt-run"  # how a restarted Space finds its owner's runs
+
+
+def write(folder: Path, name: str, record: Record, metrics_file: Path) -> list[str]:
+    history = History(metrics_file).refresh()
+    files = {
+        "README.md": model_card(name, record, history),
+        "loss.svg": loss_curve(history.training.points, history.validation.points),
+        "results.json": results(record, history),
+    }
+    for file, text in files.items():
+        (folder / file).write_text(text, encoding="utf-8")
+    return list(files)
+
+
+def has_text(card: Path) -> bool:
+    return bool(re.sub(r"\A---.*?\n---", "", card.read_text(errors="replace"), flags=re.DOTALL).strip())
+
+
+def results(record: Record, history: History) -> str:
+    fields = {
+        "step",
+        "total_steps",
+        "finished",
+        "parameters",
+        "loss",
+        "val_loss",
+        "best",
+        "execution",
+        "settings",
+    }
+    summary: dict[str, Any] = {
+        **record.model_dump(include=fields | {"held_seconds", "step_seconds", "peak_memory"}),
+        "tokens": record.tokens,
+        "val_bits_per_byte": record.val_bits_per_byte,
+        "history": {"loss": history.training.points, "val_loss": history.validation.points},
+        "samples": [{"step": step, "text": text} for step, text in history.samples],
+    }
+    return json.dumps(summary)
+
+
+def model_card(name: str, record: Record, history: History) -> str:
+    settings, source = record.settings, record.data.train
+    repo, base = settings.hub or name, settings.init_from
+    metadata = ModelCardData(
+        library_name="transformers",
+        pipeline_tag="text-generation",
+        tags=["nanogpt", RUN_TAG],
+        datasets=[source.hub.repo] if source.hub else None,
+        base_model=base if base and re.fullmatch(r"[\w-][\w.-]*/[\w.-]+", base) else None,
+    )
+    figures = {
+        "Parameters": units.count(record.parameters),
+        "Steps": f"{record.step:,} of {record.total_steps:,}",
+        "Tokens seen": units.count(record.tokens),
+        "Device time": units.duration(record.held_seconds),
+    }
+    if record.execution:
+        figures["Device"] = f"{record.execution.processes} × {_code(record.execution.device)}"
+    if record.val_loss is not None:
+        figures["Validation bits per byte"] = f"{record.val_bits_per_byte:.3f}"
+        figures["Validation loss"] = (
+            f"{record.val_loss:.3f} (perplexity {math.exp(min(record.val_loss, 99)):.1f})"
+        )
+    shown = settings.model_dump(exclude_none=True, exclude={"data", "val_data", "init_from"})
+    load = f"""from transformers import pipeline
+
+generate = pipeline("text-generation", model={json.dumps(repo)})
+print(generate("Once upon a time", max_new_tokens=50)[0]["generated_text"])"""
+    sections = [
+        f"---\n{metadata.to_yaml()}\n---",
+        f"# {_code(name)}",
+        f"A causal language model {'fine-tuned' if base else 'trained from scratch'} with nanogpt on "
+        f"{_credit(source)}. It continues text; it was not taught to be truthful or safe.",
+        "| | |\n| --- | --- |\n" + "\n".join(f"| {key} | {value} |" for key, value in figures.items()),
+        "![Training and validation loss by step](loss.svg)",
+        "## Load it",
+        _block(load, "python"),
+        "`AutoModelForCausalLM.from_pretrained` and `AutoTokenizer.from_pretrained` load it too. "
+        'Add `subfolder="best"` for the weights with the lowest validation loss.',
+        "## Resume it",
+        _block(f"nanogpt train {name}" + (f" --hub {settings.hub}" if settings.hub else ""), "sh"),
+        *(["## Samples"] if history.samples else []),
+        *(f"Step {step:,}:\n\n{_block(text, 'text')}" for step, text in history.samples),
+        "## Settings",
+        _block(json.dumps(shown, indent=2), "json"),
+    ]
+    return "\n\n".join(sections) + "\n"
+
+
+def _credit(source: Source) -> str:
+    if source.hub:
+        return _code(source.name) + (f" (licence: {_code(source.hub.licence)})" if source.hub.licence else "")
+    return "Python's documentation (licence: PSF-2.0)" if source.is_sample else _code(Path(source.name).name)
+
+
+def _fence(text: str, shortest: int) -> str:
+    """More backticks than `text` has in a row, so that nothing in it can end the code and become markup."""
+    return "`" * max([shortest, *(len(run) + 1 for run in re.findall("`+", text))])
+
+
+def _code(text: str) -> str:
+    fence, pad = _fence(text, 1), " " if "`" in text else ""
+    return f"{fence}{pad}{' '.join(text.split())}{pad}{fence}"
+
+
+def _block(text: str, language: str) -> str:
+    return f"{_fence(text, 3)}{language}\n{text}\n{_fence(text, 3)}"
+
+
+def loss_curve(training: list[Point], validation: list[Point]) -> str:
+    left, right, top, bottom = 56, 620, 30, 270
+    points = training + validation or [Point(1, 0)]
+    last = max(step for step, _ in points)
+    low, high = math.floor(min(v for _, v in points)), math.floor(max(v for _, v in points)) + 1
+
+    def at(step: float, loss: float) -> tuple[float, float]:
+        return round(left + (right - left) * step / last, 1), round(
+            bottom - (bottom - top) * (loss - low) / (high - low), 1
+        )
+
+    parts = ['<rect width="640" height="310" fill="white"/>']
+    for quarter in range(5):
+        step, loss = last * quarter / 4, low + (high - low) * quarter / 4
+        x, y = at(step, loss)
+        parts += [
+            f'<path d="M{left} {y}H{right}" stroke="#e5e7eb"/>',
+            f'<text x="{left - 8}" y="{y + 4}" text-anchor="end">{loss:g}</text>',
+            f'<text x="{x}" y="{bottom + 18}" text-anchor="middle">{step:,.0f}</text>',
+        ]
+    for label, curve, colour, x in (
+        ("training", training, "#2563eb", left),
+        ("validation", validation, "#ea580c", 160),
+    ):
+        line = " ".join("{},{}".format(*at(*point)) for point in curve)
+        parts += [
+            f'<polyline points="{line}" fill="none" stroke="{colour}" stroke-width="2"/>',
+            f'<text x="{x}" y="18" fill="{colour}">{label} loss</text>',
+        ]
+    parts += ['<circle cx="{}" cy="{}" r="2.5" fill="#ea580c"/>'.format(*at(*point)) for point in validation]
+    parts.append('<text x="338" y="304" text-anchor="middle">step</text>')
+    return f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 640 310" font-family="sans-serif" font-size="12">{"".join(parts)}</svg>'

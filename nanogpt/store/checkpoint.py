@@ -1,0 +1,214 @@
+"""Checkpoints: written beside the last, synced, then made current by one rename."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from nanogpt.data.source import digest
+from nanogpt.errors import UserError
+from nanogpt.store.record import Record
+from nanogpt.store.run import Run, home
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+RECORD = "run.json"
+OPTIMIZER = "optimizer.safetensors"
+BEST = "best"
+DESCRIPTION_FILES = ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json")
+MODEL_FILES = ("model.safetensors", *DESCRIPTION_FILES)
+ALL_FILES = (RECORD, OPTIMIZER, *MODEL_FILES, *(f"{BEST}/{name}" for name in MODEL_FILES))
+
+
+class Damaged(UserError):
+    pass
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    record: Record
+    digests: dict[str, str]
+
+    @classmethod
+    def read(cls, folder: Path) -> "Checkpoint":
+        """Checks the format and the record. `verify` checks the rest."""
+        try:
+            manifest = json.loads((folder / MANIFEST).read_bytes())
+            if manifest["format"] > FORMAT:
+                raise UserError(
+                    f"This run was saved in format {manifest['format']} by a newer nanogpt; this one reads up to "
+                    f"format {FORMAT}. The run is untouched. Upgrade nanogpt to open it."
+                )
+            digests = dict(manifest["files"])
+            if not {RECORD, *MODEL_FILES} <= digests.keys() <= set(ALL_FILES):
+                raise ValueError(f"{MANIFEST} lists the wrong files")
+            if digest(folder / RECORD) != digests[RECORD]:
+                raise ValueError(f"{RECORD} has changed")
+            return cls(folder, Record.model_validate_json((folder / RECORD).read_bytes()), digests)
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise Damaged(f"{folder.name} is damaged ({error})") from None
+
+    def verify(self) -> "Checkpoint":
+        for name, expected in self.digests.items():
+            if not (self.folder / name).is_file() or digest(self.folder / name) != expected:
+                raise Damaged(f"{self.folder.name} is damaged ({name} is not as it was saved)")
+        return self
+
+    @property
+    def files(self) -> list[str]:
+        return [*self.digests, MANIFEST]
+
+    def model_folder(self, *, best: bool) -> Path:
+        return self.folder / BEST if best and self.record.best else self.folder
+
+
+def folders(run: Run) -> list[Path]:
+    """Newest first."""
+    return sorted(run.folder.glob("checkpoint-" + "[0-9]" * 8), reverse=True)
+
+
+def latest(run: Run, *, verified: bool = False) -> Checkpoint | None:
+    """The newest checkpoint that is not damaged."""
+    while True:
+        seen = folders(run)
+        for folder in seen:
+            with suppress(Damaged):
+                return Checkpoint.read(folder).verify() if verified else Checkpoint.read(folder)
+        if seen == folders(run):  # or else a trainer has just replaced them
+            return None
+
+
+def missing(run: Run) -> UserError:
+    if folders(run):
+        return Damaged(
+            f"The run {run.name} is damaged. `nanogpt train {run.name} --hub REPO` repairs it from there."
+        )
+    others = ", ".join(other.name for other in local_runs()) or "none"
+    return UserError(f"There is no run {run.name} in {run.folder.parent}. The runs there: {others}.")
+
+
+def local_runs() -> list[Run]:
+    return [run for run in map(Run, sorted(home().glob("*/"))) if folders(run)]
+
+
+@contextmanager
+def scratch(run: Run, purpose: str) -> Iterator[Path]:
+    folder = run.scratch(purpose)
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def commit(run: Run, staging: Path, record: Record) -> Checkpoint:
+    """Make the files in `staging`, with `record`, the run's current checkpoint."""
+    (staging / RECORD).write_text(record.model_dump_json(indent=1), encoding="utf-8")
+    by_inode: dict[int, str] = {}  # the best weights are often the latest
+    digests = {}
+    for name in ALL_FILES:
+        if (path := staging / name).exists():
+            inode = path.stat().st_ino
+            digests[name] = by_inode[inode] = by_inode.get(inode) or digest(path)
+    (staging / MANIFEST).write_text(json.dumps({"format": FORMAT, "files": digests}, indent=1))
+    return install(run, Checkpoint(staging, record, digests))
+
+
+def install(run: Run, staged: Checkpoint) -> Checkpoint:
+    for path in [*staged.folder.rglob("*"), staged.folder, *([run.metrics] if run.metrics.exists() else [])]:
+        _sync(path)
+    older = folders(run)
+    folder = run.folder / f"checkpoint-{int(older[0].name[-8:]) + 1 if older else 0:08d}"
+    staged.folder.rename(folder)
+    _sync(run.folder)
+    # The spare must be of an earlier step: one of the same step shares its files, and so their damage.
+    spare = next((old for old in older if 0 <= step_of(old) < staged.record.step), None)
+    for old in older:
+        if old != spare:
+            discard(run, old)
+    return Checkpoint(folder, staged.record, staged.digests)
+
+
+def amend(run: Run, checkpoint: Checkpoint, record: Record) -> Checkpoint:
+    """The same tensors under a new record."""
+    with scratch(run, "save") as staging:
+        link(checkpoint.folder, staging, checkpoint.digests.keys() - {RECORD})
+        return commit(run, staging, record)
+
+
+def discard(run: Run, folder: Path) -> None:
+    doomed = run.folder / f".scratch-{os.getpid()}-old-{folder.name}"
+    shutil.rmtree(folder.rename(doomed), ignore_errors=True)  # no half-deleted checkpoint is ever in view
+
+
+@contextmanager
+def snapshot(run: Run) -> Iterator[Checkpoint]:
+    """The newest sound checkpoint, in a folder of its own that stays as it is while training goes on."""
+    while True:
+        current = latest(run, verified=True)
+        if current is None:
+            raise missing(run)
+        with scratch(run, "snapshot") as folder:
+            try:
+                link(current.folder, folder, current.files)
+            except FileNotFoundError:
+                continue  # a trainer has just replaced it
+            yield Checkpoint(folder, current.record, current.digests)
+            return
+
+
+def keep_milestone(run: Run, checkpoint: Checkpoint) -> None:
+    milestone = run.folder / "milestones" / f"step-{checkpoint.record.step}"
+    milestone.parent.mkdir(exist_ok=True)
+    with scratch(run, "save") as staging:
+        link(checkpoint.folder, staging, checkpoint.files)
+        shutil.rmtree(milestone, ignore_errors=True)
+        staging.rename(milestone)
+
+
+def link(source: Path, target: Path, names: Iterable[str]) -> None:
+    for name in names:
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        try:
+            (target / name).hardlink_to(source / name)
+        except FileNotFoundError:
+            raise
+        except OSError:  # this file system has no hard links
+            shutil.copyfile(source / name, target / name)
+
+
+def sweep(run: Run) -> None:
+    """Remove what killed processes left behind, and any save that a worker without a parent has begun."""
+    for folder in run.folder.glob(".scratch-*"):
+        _, pid, purpose, *_ = folder.name.split("-")
+        if purpose != "snapshot" or not _is_alive(int(pid)):
+            shutil.rmtree(folder, ignore_errors=True)
+    for file in run.folder.glob(".partial-*"):
+        file.unlink(missing_ok=True)
+
+
+def _is_alive(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return True
+
+
+def step_of(folder: Path) -> int:
+    """-1 if its record cannot be read."""
+    try:
+        return Checkpoint.read(folder).record.step
+    except Damaged:
+        return -1
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,201 @@
+"""A run's Hub repo: look at it, pull from it, push to it. Each call makes one attempt."""
+
+import shutil
+import tempfile
+from dataclasses import dataclass
+from enum import Enum, auto
+from pathlib import Path
+
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, errors, get_token
+
+from nanogpt.errors import Unreachable, UserError
+from nanogpt.hub_client import hub, reaching
+from nanogpt.store import card, checkpoint, metrics
+from nanogpt.store.checkpoint import ALL_FILES, MANIFEST, RECORD, Checkpoint, Damaged
+from nanogpt.store.record import VALIDATION_FILE, Record, descends
+from nanogpt.store.run import Run
+from nanogpt.store.status import HubNote
+
+MAX_COMMITS = 10  # then the history is squashed: each commit keeps a whole checkpoint in storage
+SQUASH_MARK = "SQUASH_HISTORY"
+_SQUASH_TEXT = (
+    b"nanogpt created this repo, and squashes its history to bound storage. Delete this file to stop that.\n"
+)
+
+
+class Standing(Enum):
+    """The disk's copy against the Hub's."""
+
+    SAME = auto()
+    AHEAD = auto()
+    BEHIND = auto()
+    DIVERGED = auto()
+
+
+class Diverged(UserError):
+    def __init__(self, repo: str, here: Record, there: Record) -> None:
+        super().__init__(
+            f"The copy on this disk (step {here.step:,}) and the one in {repo} (step {there.step:,}) were trained "
+            "apart. Both are untouched. Choose one: on the page, or with --keep local or --keep hub."
+        )
+
+
+@dataclass(frozen=True)
+class Remote:
+    repo: str
+    head: str | None
+    files: frozenset[str]
+    is_private: bool
+    record: Record | None  # None while the repo is empty
+
+
+def standing(here: Record | None, there: Record | None) -> Standing:
+    if here is None or there is None:
+        return Standing.AHEAD if here else Standing.BEHIND if there else Standing.SAME
+    if descends(here.lineage, there.lineage):
+        return Standing.SAME if here.lineage == there.lineage else Standing.AHEAD
+    return Standing.BEHIND if descends(there.lineage, here.lineage) else Standing.DIVERGED
+
+
+def look(repo: str, here: Record | None) -> Remote | None:
+    """None only if the Hub itself says that there is no such repo. One that holds anything else is refused."""
+    with reaching(repo), tempfile.TemporaryDirectory() as folder:
+        try:
+            info = hub().model_info(repo)
+        except errors.RepositoryNotFoundError:
+            return None
+        files = frozenset(file.rfilename for file in info.siblings or [])
+        record = None
+        if {MANIFEST, RECORD} <= files:
+            _download(repo, info.sha, [MANIFEST, RECORD], Path(folder))
+            try:
+                record = Checkpoint.read(Path(folder)).record
+            except Damaged:
+                raise UserError(
+                    f"The run in {repo} is damaged. Undo its last commit, or choose another repo."
+                ) from None
+        others = files - {".gitattributes"}
+        if others == {"README.md"}:  # the Hub's own form makes a repo with a bare card
+            _download(repo, info.sha, ["README.md"], Path(folder))
+            others = others if card.has_text(Path(folder) / "README.md") else frozenset()
+    if (record is None and others) or (record and here and record.id != here.id):
+        holds = "another run" if record else f"something else ({min(others)})"
+        raise UserError(f"{repo} already holds {holds}, and was left alone. Choose a new or empty repo.")
+    return Remote(repo, info.sha, files, bool(info.private), record)
+
+
+def claim(run: Run, repo: str, remote: Remote | None) -> None:
+    """Make sure that the repo exists and that the token may write to it."""
+    try:
+        if get_token() is None:
+            raise UserError("There is no token.")
+        with reaching(repo):
+            if remote is not None:
+                hub().auth_check(repo, write=True)
+                return
+            hub().create_repo(repo, private=True)
+    except Unreachable:
+        raise
+    except UserError as error:
+        raise UserError(
+            f"{repo} cannot be written to. Set HF_TOKEN to a token with write access. {error}"
+        ) from None
+    run.post(HubNote(repo=repo, created=True))
+
+
+def check_privacy(record: Record, remote: Remote | None) -> None:
+    if remote and not remote.is_private and record.data.train.is_upload and not record.settings.share_data:
+        raise UserError(
+            f"{remote.repo} is public, and this run needs its uploaded data there to resume. Nothing was sent. "
+            "Make the repo private, or allow it with the setting share_data=true."
+        )
+
+
+def pull(run: Run, remote: Remote) -> Checkpoint:
+    assert remote.record is not None
+    extras = [name for name in [run.metrics.name, *_data_files(remote.record)] if name in remote.files]
+    names = [name for name in (MANIFEST, *ALL_FILES) if name in remote.files]
+    with checkpoint.scratch(run, "pull") as staging:
+        with reaching(remote.repo):
+            _download(remote.repo, remote.head, [*names, *extras], staging)
+        try:
+            pulled = Checkpoint.read(staging).verify()
+        except Damaged:
+            raise Damaged(f"The run in {remote.repo} is damaged. Undo its last commit there.") from None
+        run.data.mkdir(exist_ok=True)
+        for name in extras:
+            (staging / name).replace(run.folder / name)
+        for leftover in (".cache", run.data.name):
+            shutil.rmtree(staging / leftover, ignore_errors=True)
+        return checkpoint.install(run, pulled)
+
+
+def push(run: Run, repo: str) -> Record:
+    """Bring the Hub up to the newest checkpoint, and return its record.
+
+    The lineage in the repo decides, so a commit that landed although it timed out is simply found there.
+    """
+    with checkpoint.snapshot(run) as newest:
+        record = newest.record
+        remote = look(repo, record)
+        if remote is None:
+            claim(run, repo, None)
+            remote = look(repo, record)
+        if remote is None:
+            raise Unreachable(f"The Hub does not show {repo} yet.")
+        if remote.record and standing(record, remote.record) in (Standing.BEHIND, Standing.DIVERGED):
+            raise Diverged(repo, record, remote.record)
+        if standing(record, remote.record) is Standing.AHEAD:
+            check_privacy(record, remote)
+            operations = _operations(run, newest, remote)
+            with reaching(repo):
+                message = f"Step {record.step:,} of {record.total_steps:,}"
+                hub().create_commit(repo, operations, commit_message=message, parent_commit=remote.head)
+    if SQUASH_MARK in remote.files:
+        with reaching(repo):
+            if len(hub().list_repo_commits(repo)) > MAX_COMMITS:
+                hub().super_squash_history(repo, commit_message=f"Step {record.step:,}")
+    return record
+
+
+def gather(run: Run, snapshot: Checkpoint, *, with_data: bool) -> list[str]:
+    """Complete a snapshot to all that the run needs elsewhere, and name its files."""
+    copy = snapshot.folder / run.metrics.name
+    if run.metrics.exists():
+        shutil.copyfile(run.metrics, copy)
+    copy.touch()
+    metrics.cut_back(copy, snapshot.record.step)
+    data = [name for name in _data_files(snapshot.record) if with_data and (run.folder / name).exists()]
+    checkpoint.link(run.folder, snapshot.folder, data)
+    return [*snapshot.files, copy.name, *data, *card.write(snapshot.folder, run.name, snapshot.record, copy)]
+
+
+def _operations(
+    run: Run, newest: Checkpoint, remote: Remote
+) -> list[CommitOperationAdd | CommitOperationDelete]:
+    record, note = newest.record, run.read(HubNote)
+    with_data = remote.is_private or record.settings.share_data or record.data.train.is_sample
+    names = gather(run, newest, with_data=with_data)
+    operations: list[CommitOperationAdd | CommitOperationDelete] = [
+        *(CommitOperationAdd(name, newest.folder / name) for name in names),
+        *(CommitOperationDelete(name) for name in remote.files.intersection(ALL_FILES).difference(names)),
+    ]
+    if remote.record is None and note and note.created and note.repo == remote.repo:
+        operations.append(CommitOperationAdd(SQUASH_MARK, _SQUASH_TEXT))
+    return operations
+
+
+def _data_files(record: Record) -> list[str]:
+    """What cannot be had again from the source, or only by fetching more of it than a resume should."""
+    kept = [source for source in (record.data.train, record.data.validation) if source and source.kept]
+    return [f"data/{name}" for name in (VALIDATION_FILE, *(source.copy_name for source in kept))]
+
+
+def _download(repo: str, revision: str | None, names: list[str], folder: Path) -> None:
+    for name in names:
+        hub().hf_hub_download(repo, name, revision=revision, local_dir=folder)
+
+
+def runs_of(owner: str) -> list[str]:
+    with reaching(f"the models of {owner}"):
+        return [model.id for model in hub().list_models(author=owner, filter=card.RUN_TAG, limit=200)]

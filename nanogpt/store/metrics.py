@@ -1,0 +1,143 @@
+"""metrics.jsonl: one line for each step, and the bounded summary of it that charts are drawn from."""
+
+import json
+import os
+from collections import deque
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+Row = dict[str, Any]
+
+CURVE_POINTS = 250  # a curve has at most twice this many
+
+
+def append(path: Path, rows: Iterable[Row]) -> None:
+    with path.open("a", encoding="utf-8") as file:
+        file.write("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def last_row(path: Path) -> Row | None:
+    try:
+        with path.open("rb") as file:
+            return next((row for row, _ in _backwards(file)), None)
+    except FileNotFoundError:
+        return None
+
+
+def length_through(path: Path, step: int) -> int:
+    """The bytes that the rows up to `step` take."""
+    try:
+        with path.open("rb") as file:
+            return next((end for row, end in _backwards(file) if row["step"] <= step), 0)
+    except FileNotFoundError:
+        return 0
+
+
+def rows_after(path: Path, step: int) -> Iterator[Row]:
+    with path.open("rb") as file:
+        file.seek(length_through(path, step))
+        yield from filter(None, map(_parse, file))
+
+
+def cut_back(path: Path, step: int) -> None:
+    """Forget the steps after `step`: they were never saved, and will be taken again."""
+    if path.exists():
+        os.truncate(path, length_through(path, step))
+
+
+def _backwards(file: IO[bytes]) -> Iterator[tuple[Row, int]]:
+    """Whole rows from the last on, each with the offset of its end."""
+    start, rest = file.seek(0, os.SEEK_END), b""
+    while start:
+        end, start = start, max(0, start - 2**14)
+        file.seek(start)
+        lines = (file.read(end - start) + rest).splitlines(keepends=True)
+        rest = lines.pop(0) if start and lines else b""
+        end = start + len(rest) + sum(map(len, lines))
+        for line in reversed(lines):
+            if row := _parse(line):
+                yield row, end
+            end -= len(line)
+
+
+def _parse(line: bytes) -> Row | None:
+    try:
+        row = json.loads(line)
+    except ValueError:
+        return None
+    return row if line.endswith(b"\n") and isinstance(row, dict) and "step" in row else None
+
+
+class Point(NamedTuple):
+    step: int
+    value: float
+
+
+class Curve:
+    """Means over bins that double in width as values come."""
+
+    def __init__(self) -> None:
+        self._bins: list[tuple[int, float, int]] = []  # the last step, the sum, the count
+        self._width = 1
+
+    def add(self, step: int, value: float) -> None:
+        if self._bins and self._bins[-1][2] < self._width:
+            _, total, count = self._bins.pop()
+            self._bins.append((step, total + value, count + 1))
+            return
+        if len(self._bins) == 2 * CURVE_POINTS:
+            pairs = zip(self._bins[::2], self._bins[1::2], strict=True)
+            self._bins = [(b[0], a[1] + b[1], a[2] + b[2]) for a, b in pairs]
+            self._width *= 2
+        self._bins.append((step, value, 1))
+
+    @property
+    def points(self) -> list[Point]:
+        return [Point(step, round(total / count, 4)) for step, total, count in self._bins]
+
+
+class History:
+    """Follows a metrics file, reading each line once, in memory that does not grow with it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._forget()
+
+    def _forget(self) -> None:
+        self.training, self.validation = Curve(), Curve()
+        self._samples: deque[tuple[int, str]] = deque(maxlen=4)
+        self._early_samples: list[tuple[int, str]] = []
+        self._offset, self._last_line = 0, b""
+
+    def refresh(self) -> "History":
+        if not self.path.exists():
+            self._forget()
+            return self
+        with self.path.open("rb") as file:
+            file.seek(self._offset - len(self._last_line))
+            if file.read(len(self._last_line)) != self._last_line:  # it was cut back or replaced
+                self._forget()
+                file.seek(0)
+            for line in file:
+                if not line.endswith(b"\n"):
+                    break
+                self._offset, self._last_line = self._offset + len(line), line
+                if row := _parse(line):
+                    self._add(row)
+        return self
+
+    def _add(self, row: Row) -> None:
+        step = row["step"]
+        self.training.add(step, row["loss"])
+        if "val_loss" in row:
+            self.validation.add(step, row["val_loss"])
+        if "sample" in row:
+            self._samples.append((step, row["sample"]))
+            if not self._early_samples or step >= 3 * self._early_samples[-1][0]:
+                self._early_samples.append((step, row["sample"]))
+
+    @property
+    def samples(self) -> list[tuple[int, str]]:
+        """The last few, and earlier ones at growing distances."""
+        return sorted({*self._early_samples, *self._samples})

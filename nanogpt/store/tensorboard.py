@@ -1,0 +1,28 @@
+"""Copies saved metrics into TensorBoard's event files."""
+
+import importlib.util
+
+from nanogpt.errors import UserError
+from nanogpt.store import metrics
+from nanogpt.store.run import Run
+
+
+def check_installed() -> None:
+    if importlib.util.find_spec("tensorboard") is None:
+        raise UserError("The setting tensorboard needs that package: pip install tensorboard")
+
+
+def write_events(run: Run, after_step: int, last_step: int) -> None:
+    from torch.utils.tensorboard import SummaryWriter
+
+    with SummaryWriter(run.folder / "tensorboard") as writer:
+        for row in metrics.rows_after(run.metrics, after_step):
+            if (step := row.pop("step")) > last_step:
+                break
+            for name, value in row.items():
+                if isinstance(value, str):
+                    writer.add_text(
+                        name, "    " + value.replace("\n", "\n    "), step
+                    )  # a Markdown code block
+                elif value is not None:
+                    writer.add_scalar(name, value, step)

@@ -1,0 +1,1 @@
+"""The chunk: restore, take steps, save. Nothing here touches the network."""

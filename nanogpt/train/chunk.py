@@ -1,0 +1,299 @@
+"""The chunk: (checkpoint, prepared tokens, limits) to (checkpoint, metrics). It is the same wherever it runs."""
+
+import gc
+import math
+import time
+import traceback
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from safetensors.numpy import load_file
+
+from nanogpt.data.tokenizer import Tokenizer
+from nanogpt.errors import UserError, explain
+from nanogpt.model.folder import WEIGHTS
+from nanogpt.model.sampling import Sampling
+from nanogpt.store import checkpoint as store
+from nanogpt.store import lock, metrics
+from nanogpt.store.record import VALIDATION_FILE, Best, Execution, Record, bits_per_byte
+from nanogpt.train import estimates, hardware, schedule
+from nanogpt.train import execution as executions
+from nanogpt.train.clock import Clock, closing_margin
+from nanogpt.train.evaluation import continuation, evaluating, rows_of, summed_loss
+from nanogpt.train.request import CHUNK_SECONDS, Report, Request
+from nanogpt.train.state import Batches, restore, stage
+from nanogpt.train.team import ALONE, Team
+
+SAMPLE = Sampling(max_tokens=40)
+
+
+class Burst(NamedTuple):
+    """Steps to take without a look at the host."""
+
+    steps: range
+    rates: list[float]
+
+
+def run_chunk(request: Request, team: Team = ALONE, granted: float | None = None) -> Report:
+    """Failures come back as values: ZeroGPU would keep only an exception's class name."""
+    clock = Clock(request, granted or time.monotonic(), posts=team.leads)
+    failure = None
+    try:
+        _train_with_fallbacks(request, team, clock)
+    except Exception as error:
+        failure = explain(error)
+        if not isinstance(error, UserError):
+            request.run.log(traceback.format_exc())
+        if team.size > 1:  # the others may be waiting in a collective; only the launcher can end them
+            raise UserError(failure) from error
+    clock.enter(clock.report.phase)
+    return clock.post(ended=True, failure=failure)
+
+
+def _train_with_fallbacks(request: Request, team: Team, clock: Clock) -> None:
+    checkpoint = team.agree(store.Checkpoint.read(request.checkpoint) if team.leads else None)
+    record, last_step = checkpoint.record, checkpoint.record.step + request.steps
+    device = hardware.pick(record.settings.device, team.local_rank)
+    hardware.set_up(device, record.settings)
+    execution = team.agree(executions.choose(record, device, team.size) if team.leads else None)
+    if execution != record.execution:
+        change = " Rounding will differ from here on; tokens and rates do not." if record.step else ""
+        clock.notice(f"Training on {executions.describe(execution)}.{change}")
+    while True:
+        try:
+            return Chunk(request, checkpoint, execution, device, team, clock).train()
+        except Exception as error:
+            if clock.report.phase == "compile" and request.run.stop_flag.exists():
+                return None  # Ctrl-C reaches the C++ compiler too, which is no reason to give up on it
+            if not (way_round := executions.fall_back(execution, error)):
+                raise
+        execution, notice = way_round
+        clock.notice(notice)
+        clock.enter("restore")
+        gc.collect()  # the failed attempt's tensors
+        checkpoint = team.agree(
+            store.latest(request.run) if team.leads else None
+        )  # it may have saved on the way
+        request = replace(request, steps=last_step - checkpoint.record.step)
+
+
+class Chunk:
+    def __init__(
+        self,
+        request: Request,
+        checkpoint: store.Checkpoint,
+        execution: Execution,
+        device: hardware.Device,
+        team: Team,
+        clock: Clock,
+    ) -> None:
+        self.request, self.run, self.device, self.team, self.clock = request, request.run, device, team, clock
+        self.saved, self.record = checkpoint, checkpoint.record.but(execution=execution)
+        self.settings, self.execution = self.record.settings, execution
+        self.first_step = self.record.step
+        self.learner = restore(checkpoint.folder, self.record, execution, device.torch, team)
+        self.batches = Batches(request, self.record, device.torch, team)
+        self.rows: list[
+            metrics.Row
+        ] = []  # the last burst's, unwritten so that the chunk's end can add to them
+        self.best: Path | None = None  # weights that beat the saved checkpoint's best
+        self.scratches = ExitStack()
+
+    def train(self) -> None:
+        if not self.team.leads:
+            while burst := self.team.agree(None):
+                self._take(burst)
+            return
+        self._check_still_held()
+        metrics.cut_back(self.run.metrics, self.first_step)
+        with self.scratches:
+            while burst := self.team.agree(self._next_burst()):
+                self._write_metrics()
+                compiles = self.execution.compile and self.record.step == self.first_step
+                self.clock.enter("compile" if compiles else "steps")
+                began = time.monotonic()
+                results = self._take(burst)
+                self._note(burst, results, time.monotonic() - began)
+                self._at_intervals()
+            if self.record.step > self.saved.record.step:
+                self._save(is_end=True)
+
+    def _take(self, burst: Burst) -> list[list[float]]:
+        results = [
+            self.learner.step(self.batches[step], step, rate) for step, rate in zip(*burst, strict=True)
+        ]
+        return self.team.mean(torch.stack(results)).tolist()  # the one wait for the device
+
+    def _next_burst(self) -> Burst | None:
+        record, settings = self.record, self.settings
+        if record.finished or self.run.stop_flag.exists():
+            return None
+        intervals = [
+            every for every in (settings.eval_every, settings.sample_every, settings.keep_every) if every
+        ]
+        end = min(
+            record.step + self.clock.steps_that_fit(record),
+            self.first_step + self.request.steps,
+            record.total_steps,
+            *((record.step // every + 1) * every for every in intervals),
+        )
+        steps = range(record.step, end)
+        total = record.total_steps if record.length_is_fixed else 2**62  # no decay on an estimate
+        return Burst(steps, [schedule.rate(step, total, settings) for step in steps]) if steps else None
+
+    def _note(self, burst: Burst, results: list[list[float]], seconds: float) -> None:
+        self.clock.count(len(results), seconds)
+        is_timed = self.clock.report.phase == "steps"
+        steps_per_second = len(results) / seconds
+        peak = self.execution.peak_flops * self.team.size
+        speed = {
+            "tokens_per_second": round(steps_per_second * self.settings.tokens_per_step),
+            "mfu": round(
+                steps_per_second * estimates.step_flops(self.settings, self.record.parameters) / peak, 4
+            ),
+        }
+        for step, rate, (loss, norm) in zip(*burst, results, strict=True):
+            is_skipped = self.execution.dtype == "fp16" and not math.isfinite(
+                norm
+            )  # the scaler's way to probe
+            self._check_finite(step + 1, "loss", loss)
+            self._check_finite(step + 1, "gradient", 0 if is_skipped else norm)
+            row = {"step": step + 1, "loss": round(loss, 6), "lr": float(f"{rate * self.settings.lr:.6g}")}
+            self.rows.append(row | {"grad_norm": None if is_skipped else round(norm, 5)} | speed)
+        self.record = self.record.but(
+            step=burst.steps.stop,
+            loss=results[-1][0],
+            step_seconds=self.record.step_seconds + is_timed * seconds,
+        )
+
+    def _at_intervals(self) -> None:
+        """All that happens at set steps, and so the same wherever chunks end."""
+        just_fixed = not self.record.length_is_fixed and self._fit_budget()
+        settings, step = self.settings, self.record.step
+        if self.record.length_is_fixed and step == self.record.total_steps:
+            self.record = self.record.but(finished="It has taken all its steps.")
+        if settings.eval_every and step % settings.eval_every == 0:
+            self._validate(counts=True)
+        if settings.sample_every and step % settings.sample_every == 0:
+            self._sample()
+        is_milestone = settings.keep_every and step % settings.keep_every == 0
+        if is_milestone or just_fixed:
+            self._save(is_end=bool(self.record.finished) or step == self.first_step + self.request.steps)
+        if is_milestone:
+            store.keep_milestone(self.run, self.saved)
+
+    def _fit_budget(self) -> bool:
+        """Estimate the run's length again, and say whether it is now fixed."""
+        record, request = self.record, self.request
+        assert self.settings.budget is not None
+        if (step_time := self.clock.step_time(record)) is None:
+            self.record = record.but(total_steps=max(record.total_steps, record.step + 1))
+            return False
+        overhead = (
+            record.pace.opening + record.pace.closing
+            if record.pace
+            else closing_margin(record, step_time) / 2
+        )
+        left = (
+            schedule.BUDGET_AIM * self.settings.budget
+            - request.held_seconds
+            - self.clock.elapsed
+            - overhead / 2
+        )
+        chunk_steps = request.later_steps or max(1, round(CHUNK_SECONDS / step_time))
+        total = schedule.steps_in_budget(record.step, left, step_time, overhead, chunk_steps)
+        self.record = record.but(
+            total_steps=total, length_is_fixed=schedule.is_time_to_fix(record.step, total, self.settings)
+        )
+        return self.record.length_is_fixed
+
+    def _validate(self, *, counts: bool) -> None:
+        """Only validations that `counts` compete for best: with an interval set, a chunk's end must not matter."""
+        self.clock.enter("validate")
+        with evaluating(self.learner.model, self.execution.dtype):
+            nats, tokens = summed_loss(self.learner.model, self._validation_rows, self.execution.micro_batch)
+        loss, step, best = nats / tokens, self.record.step, self.record.best
+        self._check_finite(step, "validation loss", loss)
+        self.rows[-1] |= {
+            "val_loss": round(loss, 6),
+            "val_perplexity": round(math.exp(min(loss, 700)), 3),
+            "val_bits_per_byte": round(bits_per_byte(loss, self.record.data.bytes_per_token), 6),
+        }
+        if counts and (best is None or loss < best.loss):
+            best = Best(step=step, loss=loss)
+            self.clock.enter("save")
+            self.scratches.close()
+            self.best = self.scratches.enter_context(store.scratch(self.run, "best"))
+            self.learner.model.save_weights(self.best / WEIGHTS)
+        elif counts and best:
+            best = best.model_copy(update={"validations_since": best.validations_since + 1})
+            if 0 < self.settings.patience <= best.validations_since:
+                self.record = self.record.but(
+                    finished=f"It stopped early: step {best.step:,} validated best."
+                )
+        self.record = self.record.but(val_loss=loss, best=best)
+
+    @cached_property
+    def _validation_rows(self) -> torch.Tensor:
+        tokens = load_file(self.run.data / VALIDATION_FILE)["tokens"]
+        return rows_of(tokens, self.settings.context, self.settings.eval_batches * self.settings.batch_size)
+
+    def _sample(self) -> None:
+        self.clock.enter("validate")
+        prompt, context = self.settings.sample_prompt, self.settings.context
+        pieces = continuation(
+            self.learner.model, self._tokenizer, prompt, SAMPLE, context, self.execution.dtype
+        )
+        self.rows[-1]["sample"] = prompt + "".join(pieces)
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        return Tokenizer.load(self.saved.folder)
+
+    def _save(self, *, is_end: bool) -> None:
+        learner, settings = self.learner, self.settings
+        for tensor in (learner.optimizer.weights, *learner.optimizer.state().values()):
+            self._check_finite(self.record.step, "update", tensor.sum().item())
+        if "val_loss" not in self.rows[-1]:
+            self._validate(counts=not settings.eval_every or bool(self.record.finished))
+        if (
+            is_end
+            and "sample" not in self.rows[-1]
+            and not (settings.sample_every or self.run.stop_flag.exists())
+        ):
+            self._sample()
+        self.clock.enter("save")
+        self._write_metrics()
+        with store.scratch(self.run, "save") as staging:
+            stage(staging, learner, self.record, self.saved, self.best)
+            self.record = self.batches.moved_on(self.record).saved_by(self.request.start)
+            self.record = self.record.but(
+                loss_scaler=learner.scaler.state_dict(),
+                pace=self.clock.pace(self.record),
+                held_seconds=self.request.held_seconds + self.clock.elapsed,
+                peak_memory=max(self.record.peak_memory, hardware.peak_memory(self.device)),
+            )
+            self._check_still_held()
+            self.saved, self.best = store.commit(self.run, staging, self.record), None
+
+    def _write_metrics(self) -> None:
+        self._check_still_held()
+        metrics.append(self.run.metrics, self.rows)
+        self.rows = []
+
+    def _check_still_held(self) -> None:
+        holder = lock.holder(self.run)
+        if holder is None or holder.start != self.request.start:
+            self.clock.fall_silent()
+            raise UserError("The process that asked for this chunk is gone, so nothing was saved.")
+
+    def _check_finite(self, step: int, what: str, value: float) -> None:
+        if not math.isfinite(value):
+            raise UserError(
+                f"The {what} at step {step:,} is not finite ({value}). Step {self.saved.record.step:,} is the last "
+                "good checkpoint, and is safe. Start a new run with a lower lr, from this one with --init-from."
+            )

@@ -1,0 +1,91 @@
+"""A model out of training: its loss on other text, and its samples."""
+
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nanogpt.config.settings import Precision
+from nanogpt.data.tokenizer import Tokenizer, Tokens
+from nanogpt.model.interface import IGNORED, LanguageModel
+from nanogpt.model.sampling import Sampling, generate
+from nanogpt.train.hardware import autocast
+
+
+@dataclass(frozen=True)
+class Score:
+    loss: float
+    perplexity: float
+    bits_per_byte: float
+    tokens: int
+    bytes: int
+
+
+@contextmanager
+def evaluating(model: LanguageModel, precision: Precision) -> Iterator[None]:
+    model.eval()
+    try:
+        with torch.no_grad(), autocast(next(model.parameters()).device, precision):
+            yield
+    finally:
+        model.train()
+
+
+def continuation(
+    model: LanguageModel,
+    tokenizer: Tokenizer,
+    text: str,
+    sampling: Sampling,
+    context: int,
+    precision: Precision,
+) -> Iterator[str]:
+    prompt = tokenizer.prompt(text)
+    with evaluating(model, precision):
+        ids = generate(
+            model, prompt, sampling, context=context, vocabulary=tokenizer.size, stop=tokenizer.end_of_text
+        )
+        yield from tokenizer.continuation(prompt, ids)
+
+
+def rows_of(tokens: Tokens, context: int, most: int | None = None) -> Tensor:
+    """Rows of context + 1 in which every token but the first is a target once; or `most` of them, evenly spread."""
+    count = -(-(len(tokens) - 1) // context)
+    padded = np.full(count * context + 1, IGNORED, np.int64)
+    padded[: len(tokens)] = tokens
+    rows = torch.from_numpy(padded).unfold(0, context + 1, context)
+    return rows if most is None or most >= count else rows[torch.arange(most) * count // most]
+
+
+def summed_loss(model: LanguageModel, rows: Tensor, micro_batch: int) -> tuple[float, int]:
+    """The loss summed over the targets of `rows`, and their number."""
+    batches = rows.to(next(model.parameters()).device).split(micro_batch)
+    losses = [model(batch[:, :-1].clamp(min=0), batch[:, 1:]) for batch in batches]
+    return math.fsum(torch.stack(losses).tolist()), int((rows[:, 1:] != IGNORED).sum())
+
+
+def score(
+    model: LanguageModel, lots: Iterable[tuple[Tokens, float]], context: int, micro_batch: int
+) -> Score:
+    """`lots` are a stream's tokens with their bytes of text. Its very first token is only read, not predicted."""
+    nats, tokens, size = 0.0, 0, 0.0
+    for rows, lot_bytes in _batches(lots, context, micro_batch):
+        loss, count = summed_loss(model, rows, micro_batch) if len(rows) else (0.0, 0)
+        nats, tokens, size = nats + loss, tokens + count, size + lot_bytes
+    loss = nats / tokens
+    return Score(loss, math.exp(min(loss, 700)), nats / math.log(2) / size, tokens, round(size))
+
+
+def _batches(
+    lots: Iterable[tuple[Tokens, float]], context: int, micro_batch: int
+) -> Iterator[tuple[Tensor, float]]:
+    waiting, size, batch = np.empty(0, np.uint32), 0.0, context * micro_batch
+    for tokens, lot_bytes in lots:
+        waiting, size = np.concatenate((waiting, tokens)), size + lot_bytes
+        if whole := max(0, len(waiting) - 1) // batch * batch:
+            yield rows_of(waiting[: whole + 1], context), size
+            waiting, size = waiting[whole:], 0.0
+    yield rows_of(waiting, context) if len(waiting) > 1 else torch.empty(0), size

@@ -1,0 +1,56 @@
+"""Chooses how a run computes, and what to fall back on when that fails."""
+
+from nanogpt.errors import UserError, explain
+from nanogpt.store.record import Execution, Record
+from nanogpt.train import estimates, hardware
+from nanogpt.train.compiler import is_compile_failure
+
+
+def choose(record: Record, device: hardware.Device, processes: int) -> Execution:
+    """The run's own choice while the hardware is the same, so that resuming is exact."""
+    settings, old = record.settings, record.execution
+    share, odd = divmod(settings.batch_size, processes)
+    if odd:
+        raise UserError(
+            f"{processes} processes cannot share a batch of {settings.batch_size}. Use a divisor of it."
+        )
+    if old and (old.device, old.processes) == (device.name, processes):
+        return old
+    dtype = device.precision if settings.dtype == "auto" else settings.dtype
+    micro_batch = settings.micro_batch or hardware.fitting_micro_batch(settings, device, share)
+    repays = estimates.repays_compiling(settings, record.parameters, record.total_steps, device.kind)
+    return Execution(
+        device=device.name,
+        processes=processes,
+        dtype=dtype,
+        micro_batch=hardware.largest_divisor(share, micro_batch),
+        compile=repays and device.backend != "MPS" if settings.compile is None else settings.compile,
+        peak_flops=hardware.matmul_peak(device, dtype),
+    )
+
+
+def describe(execution: Execution) -> str:
+    devices = execution.device if execution.processes == 1 else f"{execution.processes} × {execution.device}"
+    how = "compiled" if execution.compile else "eager"
+    return f"{devices}, {execution.dtype}, micro-batch {execution.micro_batch}, {how}"
+
+
+def fall_back(execution: Execution, error: Exception) -> tuple[Execution, str] | None:
+    """A way around `error` that keeps the tokens and the rates, and what to tell the user."""
+    if hardware.is_out_of_memory(error):
+        if execution.micro_batch == 1 or execution.processes > 1:
+            raise UserError(
+                f"Out of memory with {execution.micro_batch} sequences at once. The last checkpoint is safe. "
+                "Set a smaller micro_batch, use a larger device, or start a run of a smaller model."
+            ) from None
+        half = execution.micro_batch // 2
+        while execution.micro_batch % half and half > 1:
+            half -= 1
+        notice = f"Out of memory, so the micro-batch is now {half}. The size of a step is unchanged."
+        return execution.model_copy(update={"micro_batch": half}), notice
+    if execution.compile and is_compile_failure(error):
+        reason = explain(error).splitlines()[0][:200]
+        return execution.model_copy(
+            update={"compile": False}
+        ), f"Compiling failed, so the run goes on eagerly. {reason}"
+    return None

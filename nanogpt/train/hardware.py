@@ -1,0 +1,144 @@
+"""The devices at hand, and how to compute on one."""
+
+import os
+import platform
+import resource
+import sys
+import time
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nanogpt.config.settings import Precision, Settings
+from nanogpt.errors import UserError
+from nanogpt.train.estimates import DeviceKind
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_CPU_ACTIVATION_BYTES = 2**29
+_CPU_TOKENS = 2048  # more at once only fall out of cache
+
+
+@dataclass(frozen=True)
+class Device:
+    id: str  # as --device takes it
+    backend: str
+    name: str
+    memory: int
+    precision: Precision  # the best that it does natively
+
+    @property
+    def kind(self) -> DeviceKind:
+        return "cpu" if self.id == "cpu" else "gpu"
+
+    @property
+    def torch(self) -> torch.device:
+        return torch.device(self.id)
+
+
+def devices() -> list[Device]:
+    """Best first. On ZeroGPU only a worker may ask: in the parent, torch pretends."""
+    found = []
+    for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
+        card = torch.cuda.get_device_properties(index)
+        is_rocm = torch.version.hip is not None
+        has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False) if is_rocm else card.major >= 8
+        precision: Precision = "bf16" if has_bf16 else "fp16" if card.major >= 7 else "fp32"
+        found.append(
+            Device(f"cuda:{index}", "ROCm" if is_rocm else "CUDA", card.name, card.total_memory, precision)
+        )
+    for index in range(torch.xpu.device_count() if torch.xpu.is_available() else 0):
+        card = torch.xpu.get_device_properties(index)
+        precision = "bf16" if torch.xpu.is_bf16_supported(including_emulation=False) else "fp32"
+        found.append(Device(f"xpu:{index}", "XPU", card.name, card.total_memory, precision))
+    if torch.backends.mps.is_available():
+        found.append(Device("mps", "MPS", "Apple GPU", torch.mps.recommended_max_memory(), "fp32"))
+    return [*found, cpu()]
+
+
+def cpu() -> Device:
+    description = Path("/proc/cpuinfo")
+    facts = description.read_text().partition("\n\n")[0].splitlines() if description.exists() else []
+    fields = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in facts)}
+    has_bf16 = {"avx512_bf16", "amx_bf16"} & set(
+        fields.get("flags", "").split()
+    )  # emulated bf16 is far slower
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return Device(
+        "cpu", "CPU", fields.get("model name", platform.machine()), memory, "bf16" if has_bf16 else "fp32"
+    )
+
+
+def pick(wanted: str, local_rank: int = 0) -> Device:
+    """Each of a machine's processes takes its own card."""
+    found = devices()
+    family = found[0].id.partition(":")[0] if wanted == "auto" else wanted
+    for device in found:
+        if device.id in (family, f"{family}:{local_rank}"):
+            return device
+    raise UserError(
+        f"There is no device {wanted} here. Choose from: {', '.join(device.id for device in found)}."
+    )
+
+
+def set_up(device: Device, settings: Settings) -> None:
+    if device.backend in ("CUDA", "ROCm"):
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS is deterministic only with this
+        torch.cuda.set_device(device.torch)
+        torch.set_float32_matmul_precision("high")  # TF32
+    # The public switch imports the compiler, which an eager run has no other use for; see compiler.py.
+    torch._C._set_deterministic_algorithms(settings.deterministic or device.kind == "cpu")
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+
+
+def autocast(device: torch.device, precision: Precision) -> AbstractContextManager[Any]:
+    return nullcontext() if precision == "fp32" else torch.autocast(device.type, DTYPES[precision])
+
+
+def fitting_micro_batch(settings: Settings, device: Device, share: int) -> int:
+    """The most of one process's `share` of a batch whose activations fit comfortably."""
+    per_token = 16 * settings.depth * (4 * settings.width + settings.mlp_width)
+    if settings.architecture != "nanochat":
+        per_token += 16 * settings.vocab_size  # no tiles: several copies of the logits
+    tokens = device.memory // 2 // per_token
+    if device.kind == "cpu":
+        tokens = min(_CPU_TOKENS, _CPU_ACTIVATION_BYTES // per_token)
+    return largest_divisor(share, at_most=tokens // settings.context)
+
+
+def largest_divisor(number: int, at_most: int) -> int:
+    return next(size for size in range(max(1, min(number, at_most)), 0, -1) if number % size == 0)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    signs = ("out of memory", "can't allocate memory")
+    is_allocator = isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+    return is_allocator or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
+def synchronize(device: Device) -> None:
+    if device.kind == "gpu":
+        torch.accelerator.synchronize()
+
+
+def matmul_peak(device: Device, precision: Precision, seconds: float = 0.05) -> float:
+    """FLOP/s of the fastest of some large matrix multiplications."""
+    is_emulated = device.kind == "cpu" and precision not in ("fp32", device.precision)
+    size = 4096 if device.kind == "gpu" else 128 if is_emulated else 768
+    a = torch.linspace(-1, 1, size * size, device=device.torch).sin().view(size, size).to(DTYPES[precision])
+    times: list[float] = []
+    while len(times) < 3 or sum(times[1:]) < seconds:
+        synchronize(device)
+        began = time.perf_counter()
+        a @ a
+        synchronize(device)
+        times.append(time.perf_counter() - began)
+    return 2 * size**3 / min(times)
+
+
+def peak_memory(device: Device) -> int:
+    if device.backend in ("CUDA", "ROCm", "XPU"):
+        return torch.get_device_module(device.torch).max_memory_allocated(device.torch)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

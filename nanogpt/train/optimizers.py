@@ -1,0 +1,172 @@
+"""Muon, AdaMuon and AdamW over flat buffers.
+
+All weights live in one buffer and all gradients in another, so a step costs a few kernels for each group of
+parameters and no Python work for each parameter.
+"""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+
+import torch
+from torch import Tensor, nn
+from torch.optim.adamw import adamw
+
+from nanogpt.config.settings import Settings
+from nanogpt.model.interface import LanguageModel
+
+NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # from Jordan et al. 2024, "Muon"
+NEWTON_SCHULZ_STEPS = 5
+ALIGNMENT = 64  # elements; kernels are fastest on parameters that start on such a boundary
+
+
+def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
+    """Move the singular values of each of `matrices` (count, rows, columns) close to one."""
+    a, b, c = NEWTON_SCHULZ
+    is_tall = matrices.size(1) > matrices.size(2)
+    x = (matrices.mT if is_tall else matrices).to(dtype)
+    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    for _ in range(NEWTON_SCHULZ_STEPS):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x.mT if is_tall else x
+
+
+class Group(ABC):
+    """Parameters that one rule updates together."""
+
+    moments: tuple[str, ...]
+
+    def __init__(self, weights: Tensor, grads: Tensor, lr: float, decay: float, settings: Settings) -> None:
+        self.weights, self.grads, self.lr, self.decay, self.settings = weights, grads, lr, decay, settings
+        self.state = {name: torch.zeros_like(weights) for name in self.moments}
+
+    @abstractmethod
+    def update(self, lr: float, step: int, dtype: torch.dtype) -> None:
+        """`step` counts from 0. `dtype` is the one in which the device multiplies matrices fastest."""
+
+    def descend(self, direction: Tensor, lr: float, scale: float = 1.0) -> None:
+        if self.decay:
+            self.weights.mul_(1 - lr * self.decay)
+        self.weights.add_(direction, alpha=-lr * scale)
+
+
+class Muon(Group):
+    moments = ("momentum",)
+
+    def update(self, lr: float, step: int, dtype: torch.dtype) -> None:
+        beta = self.settings.momentum
+        momentum = self.state["momentum"].lerp_(self.grads, 1 - beta)
+        direction = orthogonalise(self.grads.lerp(momentum, beta), dtype)  # Nesterov's look ahead
+        _, rows, columns = direction.shape
+        self.descend(direction, lr, scale=max(1, rows / columns) ** 0.5)
+
+
+class AdaMuon(Group):
+    """Algorithm 1 of Si, Zhang and Shen 2025, "AdaMuon: Adaptive Muon Optimizer", arXiv:2507.11005."""
+
+    moments = ("momentum", "variance")
+
+    def update(self, lr: float, step: int, dtype: torch.dtype) -> None:
+        beta = self.settings.momentum
+        momentum = self.state["momentum"].mul_(beta).add_(self.grads)
+        orthogonal = orthogonalise(momentum.sign(), dtype).float()
+        variance = self.state["variance"].lerp_(orthogonal.square(), 1 - beta)
+        direction = orthogonal / (variance.sqrt() + 1e-8)
+        rms = direction.square().mean(dim=(1, 2), keepdim=True).sqrt()
+        self.descend(direction / (rms + 1e-8), lr, scale=0.2)  # the size of a typical AdamW update
+
+
+class AdamW(Group):
+    moments = ("mean", "variance")
+
+    def update(self, lr: float, step: int, dtype: torch.dtype) -> None:
+        adamw(
+            [self.weights],
+            [self.grads],
+            [self.state["mean"]],
+            [self.state["variance"]],
+            [],
+            [self.weights.new_full((), step)],
+            fused=True,
+            amsgrad=False,
+            beta1=self.settings.beta1,
+            beta2=self.settings.beta2,
+            lr=lr,
+            weight_decay=self.decay,
+            eps=1e-10 if self.settings.architecture == "nanochat" else 1e-8,
+            maximize=False,
+        )
+
+
+class Optimizer:
+    """Moves the model's parameters into its own buffers on `device`, and updates them there."""
+
+    def __init__(
+        self, model: LanguageModel, settings: Settings, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        self.dtype = torch.bfloat16 if dtype == torch.bfloat16 else torch.float32
+        members = _members(model, settings)
+        total = sum(_slot(parameter) for group in members.values() for parameter in group)
+        self.weights, self.grads = torch.zeros(total, device=device), torch.zeros(total, device=device)
+        self.groups: dict[str, Group] = {}
+        end = 0
+        for name, parameters in members.items():
+            start = end
+            for parameter in parameters:
+                self._adopt(parameter, end)
+                end += _slot(parameter)
+            self.groups[name] = self._group(name, parameters, slice(start, end), settings)
+        model.to(device)  # its buffers
+
+        self.weights.grad = self.grads
+        self.param_groups = [{"params": [self.weights]}]  # where torch's GradScaler looks for gradients
+
+    def _adopt(self, parameter: nn.Parameter, start: int) -> None:
+        place = slice(start, start + parameter.numel())
+        home = nn.Parameter(self.weights[place].view_as(parameter).copy_(parameter.detach()).data)
+        torch.utils.swap_tensors(parameter, home)
+        parameter.grad = self.grads[place].view_as(parameter)  # autograd adds to it in place
+
+    def _group(self, name: str, parameters: list[nn.Parameter], place: slice, settings: Settings) -> Group:
+        weights, grads = self.weights[place], self.grads[place]
+        if name.startswith("matrices") and settings.optimizer != "adamw":
+            shape, count = parameters[0].shape, len(parameters)
+            weights, grads = (
+                x.view(count, -1)[:, : shape.numel()].unflatten(1, shape) for x in (weights, grads)
+            )
+            rule = Muon if settings.optimizer == "muon" else AdaMuon
+            return rule(weights, grads, settings.lr, settings.weight_decay, settings)
+        lr = {"embedding": settings.embedding_lr, "matrices": settings.lr}.get(name, settings.head_lr)
+        decays = settings.optimizer == "adamw" and name != "vectors"
+        return AdamW(weights, grads, lr, settings.weight_decay if decays else 0.0, settings)
+
+    @torch.no_grad()
+    def step(self, step: int, rate: float) -> None:
+        """`rate` is the schedule's share of each group's peak rate."""
+        for group in self.groups.values():
+            group.update(group.lr * rate, step, self.dtype)
+
+    def state(self) -> dict[str, Tensor]:
+        """The live tensors, under the names that a checkpoint keeps them by."""
+        return {f"{name}.{key}": x for name, group in self.groups.items() for key, x in group.state.items()}
+
+
+def _members(model: LanguageModel, settings: Settings) -> dict[str, list[nn.Parameter]]:
+    """Parameters by group, in the order of their names. This layout is part of the checkpoint format."""
+    embeddings, head = model.embedding_and_head()
+    members = defaultdict(list)
+    for _, parameter in sorted(model.named_parameters(), key=lambda item: item[0]):
+        if any(parameter is table for table in embeddings):
+            name = "embedding"
+        elif parameter is head:
+            name = "head"
+        elif parameter.ndim != 2:
+            name = "vectors"
+        else:
+            name = "matrices" if settings.optimizer == "adamw" else "matrices_{}x{}".format(*parameter.shape)
+        members[name].append(parameter)
+    return members
+
+
+def _slot(parameter: nn.Parameter) -> int:
+    return -(-parameter.numel() // ALIGNMENT) * ALIGNMENT

@@ -1,0 +1,89 @@
+"""The training step."""
+
+from contextlib import nullcontext
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from nanogpt.config.settings import Settings
+from nanogpt.errors import UserError
+from nanogpt.model.interface import LanguageModel
+from nanogpt.store.record import Execution
+from nanogpt.train.compiler import compiler
+from nanogpt.train.hardware import DTYPES, autocast
+from nanogpt.train.optimizers import Optimizer
+from nanogpt.train.team import ALONE, Team
+
+
+class Learner:
+    """A model on its device, with its optimizer."""
+
+    def __init__(
+        self,
+        model: LanguageModel,
+        settings: Settings,
+        execution: Execution,
+        device: torch.device,
+        team: Team = ALONE,
+    ) -> None:
+        self.model, self.settings, self.execution, self.device, self.team = (
+            model,
+            settings,
+            execution,
+            device,
+            team,
+        )
+        if settings.fp8:
+            _use_fp8(model, device)
+        self.optimizer = Optimizer(model, settings, device, DTYPES[execution.dtype])
+        self.scaler = torch.GradScaler(device.type, enabled=execution.dtype == "fp16")
+        if execution.compile:
+            model.compile_training(compiler(settings.compile_mode))
+        self.ddp = DistributedDataParallel(model, broadcast_buffers=False) if team.size > 1 else None
+
+    def step(self, rows: Tensor, step: int, rate: float) -> Tensor:
+        """Learn from `rows` (batch, context + 1). Returns the loss and the gradient's norm, still on the device."""
+        settings, optimizer, scaler = self.settings, self.optimizer, self.scaler
+        if settings.dropout or settings.architecture == "pretrained":
+            # The random state is a function of the step, so no chunk's end or sample can disturb it.
+            torch.manual_seed((settings.seed * 1_000_003 + step) * self.team.size + self.team.rank)
+
+        mine = rows.chunk(self.team.size)[self.team.rank]
+        micro_batches = mine.split(self.execution.micro_batch)
+        loss = torch.zeros((), device=self.device)
+        for micro_batch in micro_batches:
+            inputs, targets = micro_batch[:, :-1].contiguous(), micro_batch[:, 1:].contiguous()
+            with self.ddp.no_sync() if self.ddp and micro_batch is not micro_batches[-1] else nullcontext():
+                with autocast(self.device, self.execution.dtype):
+                    share = (self.ddp or self.model)(inputs, targets) / (len(mine) * settings.context)
+                scaler.scale(share).backward()
+            loss += share.detach()
+
+        scaler.unscale_(optimizer)  # type: ignore[arg-type]
+        norm = optimizer.grads.dot(optimizer.grads).sqrt()
+        if settings.clip:
+            optimizer.grads.mul_((settings.clip / (norm + 1e-6)).clamp(max=1))
+        scaler.step(optimizer, step, rate)  # type: ignore[arg-type]
+        scaler.update()
+        optimizer.grads.zero_()
+        return torch.stack((loss, norm))
+
+
+def _use_fp8(model: nn.Module, device: torch.device) -> None:
+    """Emulated, and so slower, where the hardware has no fp8."""
+    try:
+        from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+    except ImportError:
+        raise UserError("The setting fp8 needs torchao: pip install torchao") from None
+
+    def suits(module: nn.Module, name: str) -> bool:
+        is_aligned = isinstance(module, nn.Linear) and all(size % 16 == 0 for size in module.weight.shape)
+        return is_aligned and not name.endswith(("lm_head", "q_proj", "k_proj", "v_proj"))
+
+    if not any(suits(module, name) for name, module in model.named_modules()):
+        raise UserError("fp8 needs linear layers whose sizes are multiples of 16, and this model has none.")
+    is_native = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
+    convert_to_float8_training(
+        model, module_filter_fn=suits, config=Float8LinearConfig(emulate=not is_native)
+    )

@@ -1,0 +1,61 @@
+"""The processes that share a run under `torchrun`. The first leads: it alone reads, decides and saves."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import TypeVar, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Team:
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def agree(self, value: T | None) -> T:
+        """The leader's value, for everyone."""
+        box = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(box, device=torch.device("cpu"))
+        return cast(T, box[0])
+
+    def spread(self, *tensors: Tensor) -> None:
+        """Overwrite each tensor with the leader's."""
+        for tensor in tensors if self.size > 1 else ():
+            dist.broadcast(tensor.view(-1).view(torch.uint8), src=0)
+
+    def mean(self, tensor: Tensor) -> Tensor:
+        if self.size > 1:
+            dist.all_reduce(tensor.div_(self.size))
+        return tensor
+
+
+ALONE = Team()
+
+
+@contextmanager
+def joined_team() -> Iterator[Team]:
+    """The team that the launcher's environment describes."""
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield ALONE
+        return
+    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+    if torch.xpu.is_available():
+        backend = "cpu:gloo,xpu:xccl"
+    dist.init_process_group(
+        backend, timeout=timedelta(hours=6)
+    )  # the others wait while the leader reads data
+    yield Team(dist.get_rank(), dist.get_world_size(), int(os.environ.get("LOCAL_RANK", 0)))
+    dist.destroy_process_group()
