@@ -52,9 +52,7 @@ def reaching(what: str) -> Iterator[None]:
                     "Check the name, and that HF_TOKEN is a token with access to it."
                 ) from error
             if isinstance(cause, httpx2.TransportError | ConnectionError | TimeoutError):
-                raise Unreachable(
-                    f"The Hub cannot be reached for {what} ({type(cause).__name__})."
-                ) from error
+                raise Unreachable(f"The Hub cannot be reached for {what} ({type(cause).__name__}).") from error
         if any(isinstance(cause, errors.LocalEntryNotFoundError) for cause in _causes(error)):
             raise Unreachable(f"The Hub cannot be reached for {what}.") from error
         raise

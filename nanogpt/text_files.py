@@ -71,9 +71,7 @@ def _first_bad_line(path: Path, encoding: str) -> int | None:
             text = decoder.decode(part)
             if "\0" in text:
                 line += text.count("\n", 0, text.index("\0"))
-                raise UserError(
-                    f"{path.name}, line {line}: a zero byte, so this is no text file. Save it as text."
-                )
+                raise UserError(f"{path.name}, line {line}: a zero byte, so this is no text file. Save it as text.")
             line += text.count("\n")
         decoder.decode(b"", final=True)
     except UnicodeDecodeError as error:
@@ -85,9 +83,7 @@ def _is_windows_1252(path: Path) -> bool:
     """Nearly any bytes decode as Windows-1252, so look for signs that they are something else."""
     if _first_bad_line(path, "cp1252") is not None:
         return False
-    return not any(
-        _UTF8_CHARACTER.search(part) or _NOT_WESTERN.search(part.decode("cp1252")) for part in _bytes(path)
-    )
+    return not any(_UTF8_CHARACTER.search(part) or _NOT_WESTERN.search(part.decode("cp1252")) for part in _bytes(path))
 
 
 def _unpacked(path: Path) -> io.BufferedReader | gzip.GzipFile:
@@ -104,7 +100,7 @@ def _bytes(path: Path) -> Iterator[bytes]:
         try:
             while part := file.read(_READ_BYTES):
                 if isinstance(file, gzip.GzipFile) and file.fileobj:
-                    _check_unpacked_size(path, file.tell(), file.fileobj.tell())  # type: ignore[attr-defined]
+                    _check_unpacked_size(path, file.tell(), file.fileobj.tell())  # type: ignore[union-attr]
                 yield part
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
             raise UserError(f"{path.name} is a broken gzip file ({error}). Fetch or pack it again.") from None

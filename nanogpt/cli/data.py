@@ -42,11 +42,7 @@ def prepare(
     settings = new_settings(given)
     with new_folder(out) as folder, tempfile.TemporaryDirectory(dir=folder) as scratch:
         reading = Reading(settings.text_column, settings.encoding, say)
-        corpus = Corpus(
-            pin(source, reading, Path(scratch) / "train.parquet", settings.split)[0], Path(scratch)
-        )
-        _, tokenizer = choose_tokenizer(
-            settings, Survey(corpus, settings.seed), (), say, is_asked="tokenizer" in given
-        )
+        corpus = Corpus(pin(source, reading, Path(scratch) / "train.parquet", settings.split)[0], Path(scratch))
+        _, tokenizer = choose_tokenizer(settings, Survey(corpus, settings.seed), (), say, is_asked="tokenizer" in given)
         tokens = write_tokens(corpus, tokenizer, folder)
     say(f"Wrote {units.count(tokens)} tokens of a vocabulary of {tokenizer.size:,} to {out}.")

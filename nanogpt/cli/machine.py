@@ -23,15 +23,11 @@ def bench(
     preset: o.Preset = None,
     pairs: o.Pairs = None,
     data: Annotated[str, Option(metavar="SOURCE", help="The text to train on.")] = "sample",
-    val_data: Annotated[
-        str | None, Option(metavar="SOURCE", help="Validate on this, not on a share.")
-    ] = None,
+    val_data: Annotated[str | None, Option(metavar="SOURCE", help="Validate on this, not on a share.")] = None,
     seconds: Annotated[float, Option(min=0.1, help="Seconds of steps for each model in the race.")] = 60,
     chunk_seconds: Annotated[float, Option(min=1, help="Length of the chunks that are timed.")] = 20,
     rounds: Annotated[int, Option(min=1, help="Interleaved rounds behind each median.")] = 7,
-    only: Annotated[
-        list[str] | None, Option(help="speed, quality, memory, chunk or data. May be repeated.")
-    ] = None,
+    only: Annotated[list[str] | None, Option(help="speed, quality, memory, chunk or data. May be repeated.")] = None,
     compile: Annotated[bool, Option(help="For all models alike.")] = True,
     device: o.DeviceName = None,
     as_json: o.AsJson = False,

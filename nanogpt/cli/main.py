@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Callable
 
 import typer
 
@@ -16,13 +17,14 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode="markdown",
 )
-for panel, commands in {
+_COMMANDS: dict[str, tuple[Callable[..., None], ...]] = {
     "Train": (train.train, train.plan, train.status),
     "Use a model": (models.evaluate, models.sample, models.export),
     "Data": (data.data, data.prepare),
     "This machine": (machine.hardware, machine.bench),
     "A Space": (space.deploy, space.drive),
-}.items():
+}
+for panel, commands in _COMMANDS.items():
     for command in commands:
         app.command("eval" if command is models.evaluate else None, rich_help_panel=panel)(command)
 
@@ -38,6 +40,4 @@ def main() -> None:
         code = 1
     sys.stdout.flush()
     sys.stderr.flush()
-    os._exit(
-        code if isinstance(code, int) else int(bool(code))
-    )  # a thread that waits on the network must not hold us
+    os._exit(code if isinstance(code, int) else int(bool(code)))  # a thread that waits on the network must not hold us

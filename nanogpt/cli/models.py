@@ -24,20 +24,14 @@ def _newest(name: str) -> Iterator["Checkpoint"]:
     claimed = [checkpoint.step_of(folder) for folder in checkpoint.folders(run)[:1]]
     with checkpoint.snapshot(run) as newest:
         if claimed and not 0 <= claimed[0] <= newest.record.step:
-            say(
-                f"The latest checkpoint is damaged, so this is the one before, of step {newest.record.step:,}."
-            )
+            say(f"The latest checkpoint is damaged, so this is the one before, of step {newest.record.step:,}.")
         yield newest
 
 
 def evaluate(
     name: o.RunName,
-    data: Annotated[
-        str | None, Option(metavar="SOURCE", help="All of this, not the run's validation text.")
-    ] = None,
-    against: Annotated[
-        str | None, Option(metavar="MODEL", help="Also score this run or pretrained model.")
-    ] = None,
+    data: Annotated[str | None, Option(metavar="SOURCE", help="All of this, not the run's validation text.")] = None,
+    against: Annotated[str | None, Option(metavar="MODEL", help="Also score this run or pretrained model.")] = None,
     best: o.Best = False,
     device: o.DeviceName = None,
     as_json: o.AsJson = False,
@@ -47,13 +41,9 @@ def evaluate(
     from nanogpt.store.run import Run
 
     with _newest(name) as newest:
-        ours, theirs = score_run(
-            Run.named(name), newest, say, data=data, against=against, best=best, device=device
-        )
+        ours, theirs = score_run(Run.named(name), newest, say, data=data, against=against, best=best, device=device)
     if as_json:
-        show(
-            asdict(ours) | ({"against": {"model": against} | asdict(theirs)} if theirs else {}), as_json=True
-        )
+        show(asdict(ours) | ({"against": {"model": against} | asdict(theirs)} if theirs else {}), as_json=True)
     else:
         show(asdict(ours) | ({f"bits per byte of {against}": theirs.bits_per_byte} if theirs else {}))
 
@@ -92,9 +82,7 @@ def sample(
 def export(
     name: o.RunName,
     out: Annotated[Path, Argument(help="A new folder, or for GGUF a new file.")],
-    format: Annotated[
-        Literal["transformers", "gguf"], Option(help="gguf is for llama.cpp.")
-    ] = "transformers",
+    format: Annotated[Literal["transformers", "gguf"], Option(help="gguf is for llama.cpp.")] = "transformers",
     best: o.Best = False,
 ) -> None:
     """Write a run's model, without its optimizer."""

@@ -6,23 +6,17 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 RunName = Annotated[str, Argument(metavar="RUN", help="The run's name.")]
-SourceName = Annotated[
-    str, Argument(metavar="SOURCE", help="A file, folder, glob, Hub dataset, or `sample`.")
-]
+SourceName = Annotated[str, Argument(metavar="SOURCE", help="A file, folder, glob, Hub dataset, or `sample`.")]
 SpaceName = Annotated[str, Argument(metavar="OWNER/SPACE")]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]
 Best = Annotated[bool, Option("--best", help="Use the weights that validated best, not the latest.")]
 
 Preset = Annotated[str | None, Option(help="tiny, mini, small, medium, large, classic or gpt2.")]
 ConfigFile = Annotated[Path | None, Option("--config", metavar="FILE", help="Settings in TOML or JSON.")]
-Pairs = Annotated[
-    list[str] | None, Option("--set", metavar="KEY=VALUE", help="One setting. May be repeated.")
-]
+Pairs = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="One setting. May be repeated.")]
 Data = Annotated[str | None, Option(metavar="SOURCE", help="A file, folder, glob, Hub dataset, or `sample`.")]
 Steps = Annotated[int | None, Option(help="Steps in the whole run. Overrides a budget.")]
-Budget = Annotated[
-    str | None, Option(help="Device time for the whole run: 90s, 5m, 2h. It picks the size too.")
-]
+Budget = Annotated[str | None, Option(help="Device time for the whole run: 90s, 5m, 2h. It picks the size too.")]
 InitFrom = Annotated[str | None, Option(metavar="MODEL", help="A run, a folder or a Hub model to fine-tune.")]
 DeviceName = Annotated[str | None, Option(help="cpu, cuda, cuda:1, mps or xpu.")]
 

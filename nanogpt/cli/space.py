@@ -19,9 +19,7 @@ def deploy(
     hub: Annotated[str | None, Option(metavar="OWNER/NAME", help="The default run's model repo.")] = None,
     trainers: Annotated[str | None, Option(metavar="A,B", help="Others who may train.")] = None,
     private: Annotated[bool, Option("--private", help="Hide a new Space from others.")] = False,
-    store_token: Annotated[
-        bool | None, Option(help="Keep your token as the Space's secret. Asks if unset.")
-    ] = None,
+    store_token: Annotated[bool | None, Option(help="Keep your token as the Space's secret. Asks if unset.")] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Show everything, and change nothing.")] = False,
 ) -> None:
     """Create or update a ZeroGPU Space that runs this app."""
@@ -49,9 +47,7 @@ def deploy(
 
 def drive(
     space: o.SpaceName,
-    steps_per_request: Annotated[
-        int | None, Option(min=1, help="Steps in a chunk. A minute's by default.")
-    ] = None,
+    steps_per_request: Annotated[int | None, Option(min=1, help="Steps in a chunk. A minute's by default.")] = None,
     max_gpu_time: Annotated[str, Option(help="Stop after holding the GPU this long.")] = "5m",
     as_json: o.AsJson = False,
 ) -> None:

@@ -34,11 +34,5 @@ def show(facts: Mapping[str, Any], *, as_json: bool = False) -> None:
     width = max(map(len, facts))
     for key, value in facts.items():
         if value is not None:
-            text = (
-                f"{value:,.4f}"
-                if isinstance(value, float)
-                else f"{value:,}"
-                if type(value) is int
-                else str(value)
-            )
+            text = f"{value:,.4f}" if isinstance(value, float) else f"{value:,}" if type(value) is int else str(value)
             print(f"{key.replace('_', ' '):<{width}}  {harmless(text)}")

@@ -17,26 +17,18 @@ def train(
     config: o.ConfigFile = None,
     pairs: o.Pairs = None,
     data: o.Data = None,
-    val_data: Annotated[
-        str | None, Option(metavar="SOURCE", help="Validate on this, not on a share.")
-    ] = None,
+    val_data: Annotated[str | None, Option(metavar="SOURCE", help="Validate on this, not on a share.")] = None,
     steps: o.Steps = None,
     until_step: Annotated[int | None, Option(min=0, help="Pause at this step.")] = None,
-    steps_per_request: Annotated[
-        int | None, Option(min=1, help="Steps in a chunk. A minute's by default.")
-    ] = None,
+    steps_per_request: Annotated[int | None, Option(min=1, help="Steps in a chunk. A minute's by default.")] = None,
     budget: o.Budget = None,
     init_from: o.InitFrom = None,
     hub: Annotated[str | None, Option(metavar="OWNER/NAME", help="Mirror the run to this repo.")] = None,
-    compile: Annotated[
-        bool | None, Option(help="By default, only if the run is long enough to repay it.")
-    ] = None,
+    compile: Annotated[bool | None, Option(help="By default, only if the run is long enough to repay it.")] = None,
     device: o.DeviceName = None,
     pick_device: Annotated[bool, Option("--pick-device", help="Choose the device from a list.")] = False,
     dtype: Annotated[str | None, Option(help="fp32, bf16 or fp16. By default the device's best.")] = None,
-    keep: Annotated[
-        Literal["local", "hub"] | None, Option(help="Which copy wins if the two diverged.")
-    ] = None,
+    keep: Annotated[Literal["local", "hub"] | None, Option(help="Which copy wins if the two diverged.")] = None,
 ) -> None:
     """Create a run, or resume it. Ctrl-C saves first."""
     flags = {
@@ -56,9 +48,7 @@ def train(
     from nanogpt.cli.watch import train_in_terminal
     from nanogpt.loop.opening import Order
 
-    raise typer.Exit(
-        train_in_terminal(Order(run, given, until_step=until_step, keep=keep), steps_per_request)
-    )
+    raise typer.Exit(train_in_terminal(Order(run, given, until_step=until_step, keep=keep), steps_per_request))
 
 
 def _ask_for_device() -> str:

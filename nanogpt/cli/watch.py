@@ -36,7 +36,7 @@ def train_in_terminal(order: Order, steps_per_request: int | None) -> int:
 def _follow(team: Team) -> int:
     for number in _SIGNALS:
         signal.signal(number, signal.SIG_IGN)  # the leader saves, and then lets everyone go
-    while isinstance(order := team.agree(None), Request):
+    while isinstance(order := team.hear(), Request):
         run_chunk(order, team)
     return 0
 
@@ -110,9 +110,7 @@ def _progress_bar(run: Run) -> Iterator[None]:
                 if row and text == "Training":
                     text = f"loss {row['loss']:.3f}, {row['tokens_per_second']:,} tokens/s"
                 total = current.record.total_steps if current else None
-                bar.update(
-                    task, total=total, completed=row["step"] if row else 0, description=text, refresh=True
-                )
+                bar.update(task, total=total, completed=row["step"] if row else 0, description=text, refresh=True)
 
         thread = threading.Thread(target=follow, daemon=True)
         thread.start()

@@ -36,9 +36,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "medium": _shape(8, 512, 4, 1024, 16_384, 128) | {"steps": 9000},
     "large": _shape(12, 768, 6, 2048, 32_768, 256) | {"steps": 5000},
     "classic": _shape(4, 256, 4, 256, 50_304, 64) | _GPT2_RECIPE | {"steps": 5000, "warmup_steps": 100},
-    "gpt2": _shape(12, 768, 12, 1024, 50_304, 512)
-    | _GPT2_RECIPE
-    | {"steps": 19_073, "warmup_steps": 715, "lr": 6e-4},
+    "gpt2": _shape(12, 768, 12, 1024, 50_304, 512) | _GPT2_RECIPE | {"steps": 19_073, "warmup_steps": 715, "lr": 6e-4},
 }
 SIZES = ("tiny", "mini", "small", "medium", "large")  # what a budget chooses among, smallest first
 
@@ -66,7 +64,7 @@ def _rates(settings: Settings, lr: float | None) -> dict[str, float]:
         return {"lr": lr, "embedding_lr": lr, "head_lr": lr}
     wider = settings.width / 128
     matrix_rates = {"muon": 0.02, "adamuon": 0.01 / wider**0.5, "adamw": 0.003 / wider}
-    rates = {"lr": matrix_rates[settings.optimizer], "embedding_lr": 0.3, "head_lr": 0.006 / wider**0.5}
+    rates = {"lr": matrix_rates[settings.optimizer], "embedding_lr": 0.3, "head_lr": 0.01 / wider**0.5}
     if settings.architecture != "nanochat":  # its embedding is small, is not normed, and is often the head
         rates["embedding_lr"] = rates["head_lr"]
     return {key: rate / 10 for key, rate in rates.items()} if settings.init_from else rates

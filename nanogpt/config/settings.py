@@ -72,23 +72,21 @@ class Settings(BaseModel):
     optimizer: Literal["muon", "adamuon", "adamw"] = setting("muon", "What updates the block matrices.")
     lr: float = setting(0.02, "Peak rate of the block matrices. Derived unless set.", ge=0)
     embedding_lr: float = setting(0.3, "Peak AdamW rate of the embedding. Derived unless set.", ge=0)
-    head_lr: float = setting(0.006, "Peak AdamW rate of the head and of vectors. Derived unless set.", ge=0)
+    head_lr: float = setting(0.01, "Peak AdamW rate of the head and of vectors. Derived unless set.", ge=0)
     momentum: float = setting(0.9, "Momentum of Muon and AdaMuon.", ge=0, lt=1)
-    beta1: float = setting(0.8, "AdamW's first beta.", ge=0, lt=1)
-    beta2: float = setting(0.95, "AdamW's second beta.", ge=0, lt=1)
-    weight_decay: float = setting(0.0, "Decoupled decay of matrices; with Muon, of the blocks' alone.", ge=0)
+    beta1: float = setting(0.7, "AdamW's first beta.", ge=0, lt=1)
+    beta2: float = setting(0.99, "AdamW's second beta.", ge=0, lt=1)
+    weight_decay: float = setting(0.1, "Decoupled decay of matrices; with Muon, of the blocks' alone.", ge=0)
     clip: float = setting(1.0, "Largest gradient norm. 0 turns clipping off.", ge=0)
     schedule: Literal["linear", "cosine", "constant"] = setting("linear", "How the rate falls.")
     warmup_steps: int = setting(0, "Steps over which the rate rises.", ge=0)
-    decay_share: float = setting(2 / 3, "Last share of the run in which `linear` falls.", gt=0, le=1)
-    lr_floor: float = setting(0.0, "The last rate, as a share of the peak.", ge=0, le=1)
+    decay_share: float = setting(0.5, "Last share of the run in which `linear` falls.", gt=0, le=1)
+    lr_floor: float = setting(0.05, "The last rate, as a share of the peak.", ge=0, le=1)
 
     # Validation and records
     eval_every: int = setting(0, "Steps between validations. 0: at each chunk's end.", free=True, ge=0)
     eval_batches: int = setting(8, "Batches that a validation reads, at most.", ge=1)
-    patience: int = setting(
-        0, "Stop after this many validations with no new best. 0: never.", free=True, ge=0
-    )
+    patience: int = setting(0, "Stop after this many validations with no new best. 0: never.", free=True, ge=0)
     keep_every: int = setting(0, "Steps between milestone checkpoints. 0: none.", free=True, ge=0)
     sample_every: int = setting(0, "Steps between samples. 0: at each chunk's end.", free=True, ge=0)
     sample_prompt: str = setting("The", "The prompt of those samples.", free=True, max_length=1000)
@@ -99,13 +97,9 @@ class Settings(BaseModel):
     # Hardware
     device: str = setting("auto", "`auto`, `cpu`, `cuda`, `cuda:1`, `mps` or `xpu`.", free=True)
     dtype: Literal["auto"] | Precision = setting("auto", "`auto` is the device's best.", free=True)
-    micro_batch: int | None = setting(
-        None, "Sequences at once on a device. Fitted unless set.", free=True, ge=1
-    )
+    micro_batch: int | None = setting(None, "Sequences at once on a device. Fitted unless set.", free=True, ge=1)
     compile: bool | None = setting(None, "Unless set, on when the run is long enough to repay it.", free=True)
-    compile_mode: CompileMode = setting(
-        "default", "`max-autotune` searches kernels: slower to compile.", free=True
-    )
+    compile_mode: CompileMode = setting("default", "`max-autotune` searches kernels: slower to compile.", free=True)
     fp8: bool = setting(False, "Multiply the MLP and output matrices in fp8, through torchao.", free=True)
     deterministic: bool = setting(False, "Bit-exact results on a GPU too, at some speed.", free=True)
 
@@ -192,7 +186,7 @@ def _reason(error: ValidationError) -> str:
 
 
 _ADAPTERS: dict[str, TypeAdapter[Any]] = {
-    key: TypeAdapter(Annotated[field.annotation, field], config=Settings.model_config)
+    key: TypeAdapter(Annotated[field.annotation, field], config=Settings.model_config)  # type: ignore[arg-type]
     for key, field in Settings.model_fields.items()
 }
 _ALIASES = {  # what other trainers call these, for the suggestion alone

@@ -54,9 +54,7 @@ def pin(name: str, reading: Reading, copy: Path, split: str | None = None) -> tu
 def local_files(name: str, reading: Reading) -> list[Path]:
     if paths := local.find_files(name, reading.notify):
         return paths
-    raise UserError(
-        f"There is no file or folder {name}. A source is a path, OWNER/NAME on the Hub, or `sample`."
-    )
+    raise UserError(f"There is no file or folder {name}. A source is a path, OWNER/NAME on the Hub, or `sample`.")
 
 
 def keep(name: str, pieces: Iterator[Piece], copy: Path) -> Source:
@@ -72,9 +70,7 @@ def _pin_local(name: str, paths: Sequence[Path], reading: Reading, copy: Path) -
         write_shard(local.read_files(paths, reading), copy, name)
         copy_name = copy.name
     files = tuple(map(File.local, paths))
-    return Source(
-        name=name, files=files, column=reading.column, encoding=reading.encoding, copy_name=copy_name
-    )
+    return Source(name=name, files=files, column=reading.column, encoding=reading.encoding, copy_name=copy_name)
 
 
 def _pin_hub(name: str, reading: Reading, copy: Path, split: str | None) -> tuple[Source, Source | None]:
@@ -91,9 +87,7 @@ def _pin_hub(name: str, reading: Reading, copy: Path, split: str | None) -> tupl
         write_shard(hub_datasets.read_split(source, reading), copy, source.name)
         return source.model_copy(update={"copy_name": copy.name})
 
-    validation = next(
-        (splits[key] for key in hub_datasets.VALIDATION_SPLITS if key in splits and key != split), None
-    )
+    validation = next((splits[key] for key in hub_datasets.VALIDATION_SPLITS if key in splits and key != split), None)
     return seekable(splits[split], copy), validation and seekable(validation, copy.with_stem("validation"))
 
 
@@ -119,9 +113,7 @@ class Corpus:
         if copy and not has_copy:
             reading = Reading(source.column, source.encoding)
             paths = [Path(file.path) for file in source.files]
-            pieces = (
-                hub_datasets.read_split(source, reading) if source.hub else local.read_files(paths, reading)
-            )
+            pieces = hub_datasets.read_split(source, reading) if source.hub else local.read_files(paths, reading)
             write_shard(pieces, copy, source.name)
 
     def blocks(self, shard: int) -> list[Block]:

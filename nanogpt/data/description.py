@@ -29,13 +29,9 @@ def describe(name: str, reading: Reading) -> Description:
             source, _ = pin(name, reading, Path(folder) / "train.parquet")
             survey = Survey(Corpus(source, Path(folder)), seed=0)
             return Description(None, survey.bytes, preview(survey.pieces))
-    pieces = (
-        local.read_sample(reading)
-        if name == SAMPLE
-        else local.read_files(local_files(name, reading), reading)
-    )
+    pieces = local.read_sample(reading) if name == SAMPLE else local.read_files(local_files(name, reading), reading)
     documents = size = tokens = 0
-    first = []
+    first: list[Piece] = []
     for piece in pieces:
         first += [piece] if documents == 0 and len(first) < 8 else []
         documents += piece.ends

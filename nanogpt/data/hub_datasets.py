@@ -28,9 +28,7 @@ def find_splits(name: str, reading: Reading) -> dict[str, Source]:
         with reaching(f"the dataset {repo}"):
             builder = _datasets().load_dataset_builder(repo, config or None, revision=info.sha)
     except (ValueError, RuntimeError, FileNotFoundError) as error:
-        raise UserError(
-            f"The dataset {name} cannot be used (name a config as OWNER/NAME:CONFIG): {error}"
-        ) from None
+        raise UserError(f"The dataset {name} cannot be used (name a config as OWNER/NAME:CONFIG): {error}") from None
     sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
     licence = info.card_data.get("license") if info.card_data else None
     licence = licence[0] if isinstance(licence, list) and licence else licence
@@ -38,9 +36,7 @@ def find_splits(name: str, reading: Reading) -> dict[str, Source]:
     for split, urls in builder.config.data_files.items():
         paths = sorted(url.partition(f"@{info.sha}/")[2] for url in urls)
         if not all(paths):
-            raise UserError(
-                f"The dataset {name} points to files outside its repo. Download them, and give the folder."
-            )
+            raise UserError(f"The dataset {name} points to files outside its repo. Download them, and give the folder.")
         sources[str(split)] = Source(
             name=name,
             files=tuple(File(path=path, size=sizes.get(path, 0)) for path in paths),

@@ -28,9 +28,7 @@ def find_files(name: str, notify: Notify) -> list[Path]:
         if not found:
             return []
     files = sorted(file.absolute() for file in found if file.is_file() and file.name not in TOKENIZER_FILES)
-    token_files = [file for file in files if file.name == "train.bin"] or [
-        f for f in files if f.suffix == ".bin"
-    ]
+    token_files = [file for file in files if file.name == "train.bin"] or [f for f in files if f.suffix == ".bin"]
     data = [file for file in files if format_of(file) in FORMATS]
     if token_files and (token_files[0].name == "train.bin" or not data):
         data = token_files
@@ -90,9 +88,7 @@ def check_unchanged(source: Source, has_copy: bool) -> None:
         if not path.is_file():
             if has_copy:
                 continue
-            raise UserError(
-                f"This run's data {path} is gone. Put it back, or give its new place with --data."
-            )
+            raise UserError(f"This run's data {path} is gone. Put it back, or give its new place with --data.")
         status = path.stat()
         if (status.st_size, status.st_mtime_ns) != (file.size, file.modified) and digest(path) != file.digest:
             raise _changed(str(path))

@@ -28,9 +28,7 @@ class Cursor(NamedTuple):
 
 
 def permutation(count: int, *key: int) -> np.ndarray:
-    return np.random.RandomState(key).permutation(
-        count
-    )  # the one generator that NumPy promises never to change
+    return np.random.RandomState(key).permutation(count)  # the one generator that NumPy promises never to change
 
 
 def shuffled(items: Sequence[T], *key: int) -> list[T]:

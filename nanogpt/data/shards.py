@@ -87,9 +87,7 @@ class ParquetShard:
         if self.has_tokens:
             contents = [row.values.to_numpy() if row.is_valid else np.empty(0, np.uint32) for row in column]
         else:
-            contents = [
-                text.decode() if isinstance(text, bytes) else text or "" for text in column.to_pylist()
-            ]
+            contents = [text.decode() if isinstance(text, bytes) else text or "" for text in column.to_pylist()]
         if ENDS in self.columns:
             return map(Piece, contents, batch[ENDS].to_pylist())
         return (Piece("" if isinstance(text, str) and text.isspace() else text, True) for text in contents)
@@ -112,9 +110,7 @@ class TokenShard:
         self.rows = [-(-min(self._BLOCK_TOKENS, tokens - start) // PIECE_LENGTH) for start in starts]
 
     def read(self, block: int) -> list[Piece]:
-        ids = np.fromfile(
-            self._path, "<u2", self._BLOCK_TOKENS, offset=self._start + 2 * block * self._BLOCK_TOKENS
-        )
+        ids = np.fromfile(self._path, "<u2", self._BLOCK_TOKENS, offset=self._start + 2 * block * self._BLOCK_TOKENS)
         return [Piece(ids[start : start + PIECE_LENGTH], False) for start in range(0, len(ids), PIECE_LENGTH)]
 
 
@@ -135,9 +131,7 @@ def write_shard(pieces: Iterable[Piece], path: Path, name: str) -> None:
             for block in itertools.chain([first], blocks):
                 if any(isinstance(piece.content, str) != is_text for piece in block):
                     raise UserError(f"{name} mixes text with token ids. Train on one or the other.")
-                writer.write_table(
-                    pa.table([list(values) for values in zip(*block, strict=True)], schema=schema)
-                )
+                writer.write_table(pa.table([list(values) for values in zip(*block, strict=True)], schema=schema))
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

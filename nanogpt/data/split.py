@@ -10,6 +10,7 @@ from nanogpt.data.corpus import Block, Corpus
 from nanogpt.data.order import WINDOW_BLOCKS, band_blocks, bands, shuffled
 from nanogpt.data.readers import Piece
 from nanogpt.data.shards import joined, size_of
+from nanogpt.data.source import Source
 from nanogpt.data.stream import Span, tokenise, training_pieces
 from nanogpt.data.tokenizer import Tokenizer, Tokens
 from nanogpt.errors import UserError
@@ -71,9 +72,7 @@ class Survey:
                     yield block, row, len(pieces), pieces[row]
 
     def held_out_pieces(self, spans: Iterable[Span]) -> list[Piece]:
-        blocks = (
-            (self.sample.get(span.block) or self.corpus.read(span.block), span) for span in sorted(spans)
-        )
+        blocks = ((self.sample.get(span.block) or self.corpus.read(span.block), span) for span in sorted(spans))
         return [piece for pieces, span in blocks for piece in pieces[span.start : span.stop]]
 
     def training_texts(self, held_out: Sequence[Span], most_bytes: int) -> Iterator[str]:
@@ -117,6 +116,18 @@ def measured_tokens(pieces: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[t
             (tokens,) = tokenise([piece], tokenizer)
             text = piece.content if isinstance(piece.content, str) else tokenizer.decode(tokens.tolist())
             yield tokens, len(text.encode())
+
+
+def validation_text(corpus: Corpus, validation: Source | None, held_out: Sequence[Span]) -> list[Piece]:
+    """The rows that are held out of `corpus`, or as much of a source of its own as could be needed."""
+    if validation is None:
+        return [piece for span in sorted(held_out) for piece in corpus.read(span.block)[span.start : span.stop]]
+    pieces, size = [], 0
+    for piece in Corpus(validation, corpus.folder).pieces():
+        pieces.append(piece)
+        if (size := size + size_of(piece.content)) > 8 * MAX_VALIDATION_TOKENS:
+            break
+    return pieces
 
 
 def validation_tokens(pieces: Iterable[Piece], tokenizer: Tokenizer) -> tuple[Tokens, float]:

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import tiktoken
@@ -17,7 +17,7 @@ from tokenizers import decoders, models, pre_tokenizers, trainers
 from nanogpt.errors import UserError
 from nanogpt.hub_client import hub, reaching
 
-Tokens = NDArray[np.uint16] | NDArray[np.uint32]
+Tokens = NDArray[Any]  # uint16, or uint32 for a vocabulary over 65,536
 
 FILES = ("tokenizer.json", "tokenizer_config.json")
 END_OF_TEXT = "<|endoftext|>"
@@ -56,13 +56,12 @@ class Tokenizer:
         self._stock.no_truncation()
         self._stock.no_padding()
         self._stock.encode_special_tokens = True  # "<|endoftext|>" in a document is text
-        self.size = max(self._stock.get_vocab().values()) + 1
+        vocabulary = self._stock.get_vocab()
+        self.size: int = max(vocabulary.values()) + 1
         self.dtype = np.uint16 if self.size <= 2**16 else np.uint32
-        self.end_of_text: int = self._stock.token_to_id(self._config["eos_token"])
+        self.end_of_text: int = vocabulary[self._config["eos_token"]]
         bos = self._config.get("bos_token")
-        self.opening = [
-            token for token in self._stock.encode("").ids[:1] if self._stock.id_to_token(token) == bos
-        ]
+        self.opening = [token for token in self._stock.encode("").ids[:1] if self._stock.id_to_token(token) == bos]
         # What stands between two documents: end-of-text, then the opening token of models that need one.
         self.separator = np.array([*dict.fromkeys([self.end_of_text, *self.opening])], self.dtype)
 
@@ -115,9 +114,7 @@ class Tokenizer:
 
 
 def byte_tokenizer() -> Tokenizer:
-    return _byte_level(
-        models.BPE({character: byte for byte, character in _SPELLING.items()}, []), ranked=True
-    )
+    return _byte_level(models.BPE({character: byte for byte, character in _SPELLING.items()}, []), ranked=True)
 
 
 def gpt2_tokenizer(size: int) -> Tokenizer:
@@ -170,6 +167,4 @@ def _byte_level(model: models.Model, *, ranked: bool) -> Tokenizer:
         "model_input_names": ["input_ids", "attention_mask"],
         _RANKED: ranked,
     }
-    return Tokenizer(
-        dict(zip(FILES, (stock.to_str().encode(), json.dumps(config, indent=2).encode()), strict=True))
-    )
+    return Tokenizer(dict(zip(FILES, (stock.to_str().encode(), json.dumps(config, indent=2).encode()), strict=True)))

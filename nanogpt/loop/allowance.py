@@ -36,24 +36,18 @@ class Allowance:
     def after_refusal(self, refusal: Refusal, booked: float) -> "Allowance | Ended":
         match refusal.answer:
             case Answer.BOOK_WHAT_IS_LEFT:
-                left = min(
-                    refusal.seconds_left or 0, (booked - 1) * self.duration_factor
-                )  # always less than before
+                left = min(refusal.seconds_left or 0, (booked - 1) * self.duration_factor)  # always less than before
                 return replace(self, quota_left=left, quota_wait=refusal.wait)
             case Answer.BOOK_LESS:
                 return replace(self, longest=booked * 2 // 3)
             case Answer.RETRY if self.retries < len(RETRY_WAITS):
                 return replace(self, retries=self.retries + 1)
             case Answer.RETRY:
-                return Ended(
-                    "failed", f"{refusal.reason} That was attempt {self.retries + 1}. Start again later."
-                )
+                return Ended("failed", f"{refusal.reason} That was attempt {self.retries + 1}. Start again later.")
             case Answer.HAND_OVER if self.expiries < 3:
                 return replace(self, expiries=self.expiries + 1)
             case Answer.COME_BACK_LATER:
-                return Ended(
-                    "out_of_quota", f"{refusal.reason} {_come_back(refusal.wait or self.quota_wait)}"
-                )
+                return Ended("out_of_quota", f"{refusal.reason} {_come_back(refusal.wait or self.quota_wait)}")
             case Answer.VISITOR_LEFT:
                 return Ended("paused", refusal.reason)
         return Ended("failed", refusal.reason)
@@ -72,6 +66,4 @@ class Allowance:
 
 
 def _come_back(wait: float | None) -> str:
-    return (
-        f"Start again in {units.duration(wait)}." if wait else "Start again later: quotas renew within a day."
-    )
+    return f"Start again in {units.duration(wait)}." if wait else "Start again later: quotas renew within a day."

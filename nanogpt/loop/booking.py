@@ -31,11 +31,7 @@ class Cost:
 
     @classmethod
     def of(cls, record: Record, kind: estimates.DeviceKind) -> "Cost":
-        step = (
-            record.pace.step
-            if record.pace
-            else estimates.step_seconds(record.settings, record.parameters, kind)
-        )
+        step = record.pace.step if record.pace else estimates.step_seconds(record.settings, record.parameters, kind)
         return cls(step, record.pace.opening if record.pace else 2.0, closing_margin(record, step))
 
     def steps_in(self, seconds: float) -> int:

@@ -29,11 +29,7 @@ def reconcile(record: Record, given: Given) -> Record:
     }
     clashes = {key: value for key, value in changes.items() if not is_free(key)}
 
-    if (
-        "data" in clashes
-        and not is_on_hub(given["data"])
-        and (source := moved(record.data.train, given["data"]))
-    ):
+    if "data" in clashes and not is_on_hub(given["data"]) and (source := moved(record.data.train, given["data"])):
         record = record.but(data=record.data.model_copy(update={"train": source}))
         del clashes["data"]
     if length in clashes and (longer := _with_length(record, length, clashes[length])):
@@ -41,17 +37,13 @@ def reconcile(record: Record, given: Given) -> Record:
         del clashes[length]
     if clashes:
         named = "; ".join(f"{key} is {getattr(old, key)}, not {value}" for key, value in clashes.items())
-        pause = (
-            " A run can be made longer but not shorter; --until-step pauses it." if length in clashes else ""
-        )
+        pause = " A run can be made longer but not shorter; --until-step pauses it." if length in clashes else ""
         raise UserError(
             f"These settings contradict the run: {named}. Nothing was changed. "
             f"Leave them out, or train a new run under another name.{pause}"
         )
 
-    if record.execution and any(
-        changes[key] != getattr(record.execution, key) for key in changes.keys() & _HARDWARE
-    ):
+    if record.execution and any(changes[key] != getattr(record.execution, key) for key in changes.keys() & _HARDWARE):
         record = record.but(execution=None, pace=None)
     if "patience" in changes and record.step < record.total_steps:
         record = record.but(finished=None)

@@ -87,7 +87,7 @@ class Chunks:
         if self.record.finished:
             return Ended("finished", f"Finished. {self.record.finished}")
         if self.order.until_step is not None and self.record.step >= self.order.until_step:
-            return Ended("paused", "Paused.")
+            return Ended("paused", "Paused." if self.record.step else "Ready to train.")
         return _STOPPED if self.run.stop_flag.exists() else None
 
     def _steps_wanted(self, step: int, is_first: bool) -> int:
@@ -105,20 +105,12 @@ class Chunks:
         steps = self._steps_wanted(record.step, self.is_first)
         budget_left = (record.settings.budget or math.inf) - self.held_seconds
         if budget_left < cost.seconds_for(1) and record.step:
-            self._amend(
-                record.but(finished="It has used its budget.", total_steps=record.step, length_is_fixed=True)
-            )
+            self._amend(record.but(finished="It has used its budget.", total_steps=record.step, length_is_fixed=True))
             return self._ending() or _STOPPED
         if not self.is_borrowed:
             fits = self.allowance.limit >= cost.seconds_for(1)
-            return (
-                Booking(steps, min(budget_left, self.allowance.limit), False)
-                if fits
-                else self.allowance.used_up()
-            )
-        may_compile = self.is_first and (
-            record.execution.compile if record.execution else record.settings.compile
-        )
+            return Booking(steps, min(budget_left, self.allowance.limit), False) if fits else self.allowance.used_up()
+        may_compile = self.is_first and (record.execution.compile if record.execution else record.settings.compile)
         is_cold = may_compile is not False or self.allowance.idle_chunks > 0
         limit = min(self.allowance.limit, max(budget_left, math.ceil(cost.seconds_for(1))))
         booked = booking.book(steps, cost, allowance=booking.COMPILE_ALLOWANCE * is_cold, limit=limit)
@@ -198,25 +190,13 @@ class Chunks:
         if report.failure or (refusal and refusal.answer is Answer.FAIL and not progressed):
             return Ended("failed", report.failure or (refusal.reason if refusal else ""))
         if not report.ended and not progressed:
-            self.notify(
-                f"The GPU worker was killed after {units.duration(held)}. Its steps will be taken again."
-            )
-            ran_out = (
-                booked.is_cut
-                and held >= booked.seconds - 1
-                and booked.seconds < booking.COMPILE_ALLOWANCE / 2
-            )
-            if (
-                report.phase == "compile" and not ran_out
-            ):  # the day's last seconds say nothing about the compiler
+            self.notify(f"The GPU worker was killed after {units.duration(held)}. Its steps will be taken again.")
+            ran_out = booked.is_cut and held >= booked.seconds - 1 and booked.seconds < booking.COMPILE_ALLOWANCE / 2
+            if report.phase == "compile" and not ran_out:  # the day's last seconds say nothing about the compiler
                 self.notify("It was compiling, so the run goes on eagerly.")
-                self._amend(
-                    self.record.but(settings=self.record.settings.changed(compile=False), execution=None)
-                )
+                self._amend(self.record.but(settings=self.record.settings.changed(compile=False), execution=None))
         if self.allowance.idle_chunks >= MAX_IDLE_CHUNKS and not self.run.stop_flag.exists():
-            return Ended(
-                "failed", "Two chunks in a row saved nothing, so no more GPU time is spent. See the log."
-            )
+            return Ended("failed", "Two chunks in a row saved nothing, so no more GPU time is spent. See the log.")
         return None
 
     def _tokens(self, step: int) -> Generator[Event, None, int]:

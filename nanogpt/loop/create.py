@@ -14,8 +14,7 @@ from nanogpt.data.choice import choose_tokenizer
 from nanogpt.data.corpus import Corpus, absolute, keep, pin
 from nanogpt.data.readers import Piece, Reading
 from nanogpt.data.source import HUB_PREFIX, Source, digest
-from nanogpt.data.split import Survey, validation_tokens
-from nanogpt.data.stream import Span
+from nanogpt.data.split import Survey, validation_text, validation_tokens
 from nanogpt.data.tokenizer import GPT2_SIZE, Tokenizer
 from nanogpt.errors import UserError
 from nanogpt.loop.origin import Origin, load_origin
@@ -32,6 +31,7 @@ from nanogpt.train import estimates, hardware
 
 class NoDefaultData(UserError):
     def __init__(self, reason: str) -> None:
+        self.reason = reason
         super().__init__(
             f"FineWeb-Edu cannot be read from here. {reason} "
             "The built-in text needs no download: use --data sample, or NANOGPT_DATA=sample for the page."
@@ -59,9 +59,7 @@ def settings_and_origin(given: Given, lender: Lender) -> tuple[Settings, Origin 
 
 
 def parameters_of(settings: Settings, origin: Origin | None) -> int:
-    return (
-        sum(x.numel() for x in origin.model.parameters()) if origin else estimates.count_parameters(settings)
-    )
+    return sum(x.numel() for x in origin.model.parameters()) if origin else estimates.count_parameters(settings)
 
 
 def draft(given: Given, lender: Lender, folder: Path, notify: Notify, uploads: Sequence[Path] = ()) -> Draft:
@@ -78,15 +76,11 @@ def draft(given: Given, lender: Lender, folder: Path, notify: Notify, uploads: S
         is_padded = tokenizer.size == GPT2_SIZE <= settings.vocab_size
         if "vocab_size" in given and not is_padded and tokenizer.size != settings.vocab_size:
             notify(f"The tokenizer has {tokenizer.size:,} tokens, so that is the vocabulary's size.")
-        settings = settings.changed(
-            tokenizer=name, vocab_size=settings.vocab_size if is_padded else tokenizer.size
-        )
+        settings = settings.changed(tokenizer=name, vocab_size=settings.vocab_size if is_padded else tokenizer.size)
 
     tokens = survey.training_tokens(tokenizer, held_out, exact=settings.epochs is not None)
     _check_enough(settings, tokens, survey.bytes)
-    bytes_per_token = _write_validation(
-        _validation_pieces(survey.corpus, validation, held_out), tokenizer, folder
-    )
+    bytes_per_token = _write_validation(validation_text(survey.corpus, validation, held_out), tokenizer, folder)
     settings = settings.changed(data=train.name, val_data=settings.val_data and absolute(settings.val_data))
     plan = Plan.of(settings, parameters_of(settings, origin), lender.kind(settings.device), tokens)
     if plan.warning:
@@ -127,13 +121,11 @@ def check_validation(run: Run, current: Checkpoint) -> None:
     data, path = current.record.data, run.data / VALIDATION_FILE
     if not path.exists() or digest(path) != data.validation_digest:
         Corpus(data.validation or data.train, run.data).check()
-        pieces = _validation_pieces(Corpus(data.train, run.data), data.validation, data.held_out)
+        pieces = validation_text(Corpus(data.train, run.data), data.validation, data.held_out)
         _write_validation(pieces, Tokenizer.load(current.folder), run.data)
 
 
-def _sources(
-    settings: Settings, folder: Path, notify: Notify, uploads: Sequence[Path]
-) -> tuple[Source, Source | None]:
+def _sources(settings: Settings, folder: Path, notify: Notify, uploads: Sequence[Path]) -> tuple[Source, Source | None]:
     reading, copy = Reading(settings.text_column, settings.encoding, notify), folder / "train.parquet"
     if uploads:
         names = ", ".join(path.name for path in uploads[:3]) + (" and others" if len(uploads) > 3 else "")
@@ -151,14 +143,6 @@ def _sources(
         if validation.files == train.files and validation.hub == train.hub:
             raise UserError("val_data is the training data itself. Leave it out, and a share is set aside.")
     return train, validation
-
-
-def _validation_pieces(
-    corpus: Corpus, validation: Source | None, held_out: Sequence[Span]
-) -> Iterable[Piece]:
-    if validation:
-        return Corpus(validation, corpus.folder).pieces()
-    return [piece for span in sorted(held_out) for piece in corpus.read(span.block)[span.start : span.stop]]
 
 
 def _write_validation(pieces: Iterable[Piece], tokenizer: Tokenizer, folder: Path) -> float:

@@ -19,9 +19,7 @@ class Feed:
         settings, row = record.settings, record.settings.context + 1
         corpus = Corpus(record.data.train, run.data)
         self.token_bytes = np.dtype(tokenizer.dtype).itemsize
-        self._stream = token_stream(
-            corpus, tokenizer, record.data.held_out, settings.seed, row, record.cursor
-        )
+        self._stream = token_stream(corpus, tokenizer, record.data.held_out, settings.seed, row, record.cursor)
         self._step_tokens = settings.batch_size * row
         self._folder = run.scratch("tokens")
         self._changed = threading.Condition()
@@ -72,9 +70,7 @@ class Feed:
                 cursor, tokens = next(self._stream)
                 with self._changed:
                     if len(tokens) and not self._is_closed:
-                        window = Window(
-                            self._folder / str(self._prepared), cursor, self._prepared, len(tokens)
-                        )
+                        window = Window(self._folder / str(self._prepared), cursor, self._prepared, len(tokens))
                         window.path.write_bytes(tokens.data)
                         self._windows.append(window)
                         self._prepared = window.end

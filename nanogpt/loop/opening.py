@@ -30,19 +30,20 @@ class Order:
     given: Given = field(default_factory=dict)
     default_hub: str | None = None  # for a run that has no repo yet
     uploads: Sequence[Path] = ()
+    must_be_new: bool = False
     until_step: int | None = None
     keep: Side | None = None  # the copy that wins if the two have diverged
     cap: float | None = None  # on held seconds
     who: str = ""
 
 
-def open_run(
-    order: Order, lender: Lender, start: str, notify: Notify
-) -> Generator[Waiting, None, Checkpoint]:
+def open_run(order: Order, lender: Lender, start: str, notify: Notify) -> Generator[Waiting, None, Checkpoint]:
     run = order.run
     current, repo, remote, is_reachable = yield from recover(order, start, notify)
     given = {**order.given, "hub": repo} if repo else order.given
     new = None
+    if current and order.must_be_new:
+        raise UserError(f"{repo} holds a run called {run.name} already. Choose another name, or open it under Runs.")
     if current:
         record = reconcile(current.record, given)
     else:
@@ -70,9 +71,7 @@ def open_run(
         was = current.record
         current = checkpoint.amend(run, current, record.saved_by(start))
         if record.total_steps != was.total_steps:
-            notify(
-                f"The run is now {record.total_steps:,} steps long, and its rate follows the new schedule."
-            )
+            notify(f"The run is now {record.total_steps:,} steps long, and its rate follows the new schedule.")
     metrics.cut_back(run.metrics, record.step)
     return current
 
@@ -91,22 +90,18 @@ def recover(
     if repo:
         yield Waiting(f"Looking at {repo}")
         try:
-            remote = hub.look(repo, known and known.record)
+            remote = hub.look(repo, known.record if known else None)
         except Unreachable as error:
             if current is None:
-                raise Unreachable(
-                    f"{error} It may hold this run, so no new one was begun. Try again later."
-                ) from None
+                raise Unreachable(f"{error} It may hold this run, so no new one was begun. Try again later.") from None
             is_reachable = False
             mirror.note(run, repo, problem=str(error))
             notify(f"{error} Training goes on from the disk, and the Hub will catch up.")
 
     source = "the checkpoint before"
     if remote and remote.record:
-        standing = hub.standing(current and current.record, remote.record)
-        mirror.note(
-            run, repo, step=remote.record.step, diverged=standing is Standing.DIVERGED and not order.keep
-        )
+        standing = hub.standing(current.record if current else None, remote.record)
+        mirror.note(run, repo, step=remote.record.step, diverged=standing is Standing.DIVERGED and not order.keep)
         if current and standing is Standing.DIVERGED:
             current = _settle(order, current, remote, start, notify)
         if current is None or standing is Standing.BEHIND:
@@ -116,9 +111,7 @@ def recover(
 
     if damage:
         if current is None:
-            raise UserError(
-                f"{next(iter(damage.values()))}, and there is no other copy. Nothing was changed."
-            )
+            raise UserError(f"{next(iter(damage.values()))}, and there is no other copy. Nothing was changed.")
         for folder, problem in damage.items():
             notify(f"{problem}. The run goes on from step {current.record.step:,}, from {source}.")
             if folder.exists():
@@ -128,7 +121,7 @@ def recover(
 
 def _soundest(run: Run) -> tuple[Checkpoint | None, dict[Path, str]]:
     """The newest sound checkpoint, and what is wrong with each newer one."""
-    damage = {}
+    damage: dict[Path, str] = {}
     for folder in checkpoint.folders(run):
         try:
             return Checkpoint.read(folder).verify(), damage
@@ -137,9 +130,7 @@ def _soundest(run: Run) -> tuple[Checkpoint | None, dict[Path, str]]:
     return None, damage
 
 
-def _settle(
-    order: Order, current: Checkpoint, remote: Remote, start: str, notify: Notify
-) -> Checkpoint | None:
+def _settle(order: Order, current: Checkpoint, remote: Remote, start: str, notify: Notify) -> Checkpoint | None:
     """The disk's checkpoint if it wins, now counted as coming after the Hub's. None if the Hub's wins."""
     run, here, there = order.run, current.record, remote.record
     assert there is not None
@@ -150,8 +141,6 @@ def _settle(
         checkpoint.link(current.folder, aside, current.files)
         notify(f"Kept the Hub's copy. The disk's is in {aside}.")
         return None
-    both = {
-        key: max(here.lineage.get(key, 0), there.lineage.get(key, 0)) for key in here.lineage | there.lineage
-    }
+    both = {key: max(here.lineage.get(key, 0), there.lineage.get(key, 0)) for key in here.lineage | there.lineage}
     notify(f"Kept the disk's copy. It replaces step {there.step:,} in {remote.repo}.")
     return checkpoint.amend(run, current, here.but(lineage=both).saved_by(start))

@@ -66,9 +66,7 @@ def load_origin(name: str, dropout: float = 0.0) -> Origin:
         if isinstance(place, Path) and (place / checkpoint.MANIFEST).exists():
             config = read_config(place)
             if Shape.from_config(config):
-                return Origin(
-                    name, config | {"attention_dropout": dropout}, Tokenizer.load(place), load_model(place)
-                )
+                return Origin(name, config | {"attention_dropout": dropout}, Tokenizer.load(place), load_model(place))
         from nanogpt.model import stock
 
         config = stock.pretrained_config(str(place), dropout)

@@ -16,9 +16,7 @@ TOKENS_PER_PARAMETER = 10  # a budget buys the largest model that it can train o
 MANY_PASSES = 4  # beyond about this many, repeating data teaches little
 
 
-def sized_settings(
-    given: Given, kind: DeviceKind, base: Given | None = None, *, borrowed: bool = False
-) -> Settings:
+def sized_settings(given: Given, kind: DeviceKind, base: Given | None = None, *, borrowed: bool = False) -> Settings:
     """A new run's settings. With no preset given, the budget or else the kind of device picks one."""
     given, base = typed(given), dict(base or {})
     if "preset" not in given and not base:
@@ -33,10 +31,7 @@ def _size_for(budget: float, kind: DeviceKind) -> str:
     def is_affordable(name: str) -> bool:
         settings = new_settings({"preset": name, "budget": budget})
         parameters = estimates.count_parameters(settings)
-        return (
-            total_steps(settings, parameters, kind) * settings.tokens_per_step
-            >= TOKENS_PER_PARAMETER * parameters
-        )
+        return total_steps(settings, parameters, kind) * settings.tokens_per_step >= TOKENS_PER_PARAMETER * parameters
 
     return next(filter(is_affordable, reversed(SIZES)), SIZES[0])
 
@@ -69,9 +64,7 @@ class Plan:
     free_days: int  # of a free account's ZeroGPU quota
 
     @classmethod
-    def of(
-        cls, settings: Settings, parameters: int, kind: DeviceKind, data_tokens: int | None = None
-    ) -> "Plan":
+    def of(cls, settings: Settings, parameters: int, kind: DeviceKind, data_tokens: int | None = None) -> "Plan":
         steps = total_steps(settings, parameters, kind, data_tokens)
         seconds = settings.budget or steps * estimates.step_seconds(settings, parameters, kind) / BUDGET_AIM
         if not settings.budget and estimates.repays_compiling(settings, parameters, steps, kind):
@@ -99,9 +92,7 @@ class Plan:
         )
 
     def facts(self) -> dict[str, str]:
-        shape = (
-            f"{self.depth} layers × {self.width}, context {self.context:,}, vocabulary {self.vocab_size:,}"
-        )
+        shape = f"{self.depth} layers × {self.width}, context {self.context:,}, vocabulary {self.vocab_size:,}"
         facts = {
             "Model": shape,
             "Parameters": units.count(self.parameters),

@@ -46,7 +46,7 @@ _ANSWERS = (
     ("GPU task aborted", Answer.KILLED, "The GPU worker was killed."),
     ("Connection closed by visitor", Answer.VISITOR_LEFT, "The page that started it was closed."),
     (
-        "ZeroGPU API /|Unexpected end of stream|re-trying after queue|^(Connect|Read|Write|RemoteProtocol)(Error|Timeout)",
+        "ZeroGPU API /|end of stream|re-trying after queue|^(Connect|Read|Write|RemoteProtocol)(Error|Timeout)",
         Answer.RETRY,
         "ZeroGPU's scheduler is not answering.",
     ),

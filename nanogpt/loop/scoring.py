@@ -68,9 +68,7 @@ def _corpus(name: str, settings: Settings, folder: Path, notify: Notify) -> Corp
     except UserError:
         if not (settings.text_column or settings.encoding):
             raise
-        source, _ = pin(
-            name, Reading(settings.text_column, settings.encoding, notify), folder / "train.parquet"
-        )
+        source, _ = pin(name, Reading(settings.text_column, settings.encoding, notify), folder / "train.parquet")
     return Corpus(source, folder)
 
 

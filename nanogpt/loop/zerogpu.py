@@ -57,7 +57,7 @@ def _separate_exchange_functions() -> None:
     exchange = torch.cuda._exchange_device
     if torch.cuda._maybe_exchange_device is exchange:
         torch.cuda._maybe_exchange_device = getattr(
-            torch._C, "_cuda_maybeExchangeDevice", lambda index: exchange(index)
+            torch._C, "_cuda_maybeExchangeDevice", lambda device: exchange(device)
         )
 
 

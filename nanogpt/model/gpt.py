@@ -149,9 +149,7 @@ class Trunk(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         with torch.device("meta"):  # the weights come from `initialise` or a checkpoint
-            self.embed_tokens = nn.Embedding.from_pretrained(
-                torch.empty(shape.vocab_size, shape.width), False
-            )
+            self.embed_tokens = nn.Embedding.from_pretrained(torch.empty(shape.vocab_size, shape.width), False)
             self.layers = nn.ModuleList(Block(shape) for _ in range(shape.depth))
         speeds = 1.0 / ROPE_BASE ** (torch.arange(0, shape.head_width, 2) / shape.head_width)
         angles = torch.arange(shape.context)[:, None, None] * speeds  # (time, 1, head_width / 2)
@@ -210,6 +208,7 @@ def initial_weights(shape: Shape, seed: int) -> dict[str, Tensor]:
         return torch.randn(rows, columns, generator=generator) * std
 
     width, kv_width, std = shape.width, shape.kv_heads * shape.head_width, shape.width**-0.5
+    small = std / 3  # where the first updates should soon outweigh the noise; it learns measurably faster
     weights = {
         "model.embed_tokens.weight": normal(shape.vocab_size, width, 1.0),
         "lm_head.weight": normal(shape.vocab_size, width, 0.001),
@@ -217,11 +216,11 @@ def initial_weights(shape: Shape, seed: int) -> dict[str, Tensor]:
     for index in range(shape.depth):
         layer = f"model.layers.{index}"
         weights |= {
-            f"{layer}.self_attn.q_proj.weight": normal(width, width, std),
-            f"{layer}.self_attn.k_proj.weight": normal(kv_width, width, std),
+            f"{layer}.self_attn.q_proj.weight": normal(width, width, small),
+            f"{layer}.self_attn.k_proj.weight": normal(kv_width, width, small),
             f"{layer}.self_attn.v_proj.weight": normal(kv_width, width, std),
             f"{layer}.self_attn.o_proj.weight": torch.zeros(width, width),
-            f"{layer}.mlp.fc1.weight": normal(shape.mlp_width, width, std),
+            f"{layer}.mlp.fc1.weight": normal(shape.mlp_width, width, small),
             f"{layer}.mlp.fc2.weight": torch.zeros(width, shape.mlp_width),
         }
     return weights

@@ -42,12 +42,8 @@ class StockModel(LanguageModel):
         return tables, self.stock.get_output_embeddings().weight  # type: ignore[return-value]
 
     def save_weights(self, path: Path) -> None:
-        tied = dict(self.stock.named_parameters(remove_duplicate=False)).keys() - dict(
-            self.stock.named_parameters()
-        )
-        weights = {
-            name: x.to("cpu", copy=True) for name, x in self.stock.state_dict().items() if name not in tied
-        }
+        tied = dict(self.stock.named_parameters(remove_duplicate=False)).keys() - dict(self.stock.named_parameters())
+        weights = {name: x.to("cpu", copy=True) for name, x in self.stock.state_dict().items() if name not in tied}
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
             self.stock.save_pretrained(folder, state_dict=weights, max_shard_size="10000GB")
             (Path(folder) / "model.safetensors").rename(path)
@@ -61,9 +57,7 @@ def _loss(model: Any, inputs: Tensor, targets: Tensor) -> Tensor:
 def from_config(config: dict[str, Any], seed: int) -> StockModel:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        return StockModel(
-            AutoModelForCausalLM.from_config(AutoConfig.for_model(**config), dtype=torch.float32)
-        )
+        return StockModel(AutoModelForCausalLM.from_config(AutoConfig.for_model(**config), dtype=torch.float32))
 
 
 def pretrained_config(name: str, dropout: float) -> dict[str, Any]:
@@ -82,7 +76,7 @@ def pretrained(name: str, rows: int = 0) -> StockModel:
     """A Hub model or a folder, with an embedding of at least `rows` rows."""
     try:
         with reaching(f"the model {name}"):
-            model, found = AutoModelForCausalLM.from_pretrained(
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
                 name,
                 dtype=torch.float32,
                 use_safetensors=True,
@@ -90,13 +84,10 @@ def pretrained(name: str, rows: int = 0) -> StockModel:
                 output_loading_info=True,
             )
     except (OSError, ValueError) as error:
-        raise UserError(
-            f"{name} is no causal model with safetensors weights and no remote code: {error}"
-        ) from None
+        raise UserError(f"{name} is no causal model with safetensors weights and no remote code: {error}") from None
+    model, found = loaded
     if found["missing_keys"]:
-        raise UserError(
-            f"{name} lacks weights that a causal model needs, such as {min(found['missing_keys'])}."
-        )
+        raise UserError(f"{name} lacks weights that a causal model needs, such as {min(found['missing_keys'])}.")
     if rows > model.config.vocab_size:
         model.resize_token_embeddings(rows)
     return StockModel(model)

@@ -74,9 +74,7 @@ def model_card(name: str, record: Record, history: History) -> str:
         figures["Device"] = f"{record.execution.processes} × {_code(record.execution.device)}"
     if record.val_loss is not None:
         figures["Validation bits per byte"] = f"{record.val_bits_per_byte:.3f}"
-        figures["Validation loss"] = (
-            f"{record.val_loss:.3f} (perplexity {math.exp(min(record.val_loss, 99)):.1f})"
-        )
+        figures["Validation loss"] = f"{record.val_loss:.3f} (perplexity {math.exp(min(record.val_loss, 99)):.1f})"
     shown = settings.model_dump(exclude_none=True, exclude={"data", "val_data", "init_from"})
     load = f"""from transformers import pipeline
 
@@ -154,4 +152,5 @@ def loss_curve(training: list[Point], validation: list[Point]) -> str:
         ]
     parts += ['<circle cx="{}" cy="{}" r="2.5" fill="#ea580c"/>'.format(*at(*point)) for point in validation]
     parts.append('<text x="338" y="304" text-anchor="middle">step</text>')
-    return f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 640 310" font-family="sans-serif" font-size="12">{"".join(parts)}</svg>'
+    frame = 'xmlns="http://www.w3.org/2000/svg" viewBox="0 0 640 310" font-family="sans-serif" font-size="12"'
+    return f"<svg {frame}>{''.join(parts)}</svg>"

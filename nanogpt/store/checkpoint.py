@@ -66,6 +66,10 @@ class Checkpoint:
         return self.folder / BEST if best and self.record.best else self.folder
 
 
+def name_of(number: int) -> str:
+    return f"checkpoint-{number:08d}"
+
+
 def folders(run: Run) -> list[Path]:
     """Newest first."""
     return sorted(run.folder.glob("checkpoint-" + "[0-9]" * 8), reverse=True)
@@ -84,9 +88,7 @@ def latest(run: Run, *, verified: bool = False) -> Checkpoint | None:
 
 def missing(run: Run) -> UserError:
     if folders(run):
-        return Damaged(
-            f"The run {run.name} is damaged. `nanogpt train {run.name} --hub REPO` repairs it from there."
-        )
+        return Damaged(f"The run {run.name} is damaged. `nanogpt train {run.name} --hub REPO` repairs it from there.")
     others = ", ".join(other.name for other in local_runs()) or "none"
     return UserError(f"There is no run {run.name} in {run.folder.parent}. The runs there: {others}.")
 
@@ -121,7 +123,7 @@ def install(run: Run, staged: Checkpoint) -> Checkpoint:
     for path in [*staged.folder.rglob("*"), staged.folder, *([run.metrics] if run.metrics.exists() else [])]:
         _sync(path)
     older = folders(run)
-    folder = run.folder / f"checkpoint-{int(older[0].name[-8:]) + 1 if older else 0:08d}"
+    folder = run.folder / name_of(int(older[0].name[-8:]) + 1 if older else 0)
     staged.folder.rename(folder)
     _sync(run.folder)
     # The spare must be of an earlier step: one of the same step shares its files, and so their damage.

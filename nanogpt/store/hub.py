@@ -18,9 +18,6 @@ from nanogpt.store.status import HubNote
 
 MAX_COMMITS = 10  # then the history is squashed: each commit keeps a whole checkpoint in storage
 SQUASH_MARK = "SQUASH_HISTORY"
-_SQUASH_TEXT = (
-    b"nanogpt created this repo, and squashes its history to bound storage. Delete this file to stop that.\n"
-)
 
 
 class Standing(Enum):
@@ -74,7 +71,7 @@ def look(repo: str, here: Record | None) -> Remote | None:
                 raise UserError(
                     f"The run in {repo} is damaged. Undo its last commit, or choose another repo."
                 ) from None
-        others = files - {".gitattributes"}
+        others = files - {".gitattributes", SQUASH_MARK}
         if others == {"README.md"}:  # the Hub's own form makes a repo with a bare card
             _download(repo, info.sha, ["README.md"], Path(folder))
             others = others if card.has_text(Path(folder) / "README.md") else frozenset()
@@ -97,9 +94,7 @@ def claim(run: Run, repo: str, remote: Remote | None) -> None:
     except Unreachable:
         raise
     except UserError as error:
-        raise UserError(
-            f"{repo} cannot be written to. Set HF_TOKEN to a token with write access. {error}"
-        ) from None
+        raise UserError(f"{repo} cannot be written to. Set HF_TOKEN to a token with write access. {error}") from None
     run.post(HubNote(repo=repo, created=True))
 
 
@@ -170,9 +165,7 @@ def gather(run: Run, snapshot: Checkpoint, *, with_data: bool) -> list[str]:
     return [*snapshot.files, copy.name, *data, *card.write(snapshot.folder, run.name, snapshot.record, copy)]
 
 
-def _operations(
-    run: Run, newest: Checkpoint, remote: Remote
-) -> list[CommitOperationAdd | CommitOperationDelete]:
+def _operations(run: Run, newest: Checkpoint, remote: Remote) -> list[CommitOperationAdd | CommitOperationDelete]:
     record, note = newest.record, run.read(HubNote)
     with_data = remote.is_private or record.settings.share_data or record.data.train.is_sample
     names = gather(run, newest, with_data=with_data)
@@ -181,8 +174,13 @@ def _operations(
         *(CommitOperationDelete(name) for name in remote.files.intersection(ALL_FILES).difference(names)),
     ]
     if remote.record is None and note and note.created and note.repo == remote.repo:
-        operations.append(CommitOperationAdd(SQUASH_MARK, _SQUASH_TEXT))
+        operations.append(squash_mark())
     return operations
+
+
+def squash_mark() -> CommitOperationAdd:
+    text = "nanogpt created this repo, and squashes its history to bound storage. Delete this file to stop that.\n"
+    return CommitOperationAdd(SQUASH_MARK, text.encode())
 
 
 def _data_files(record: Record) -> list[str]:

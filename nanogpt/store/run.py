@@ -13,6 +13,7 @@ from pydantic import BaseModel, ValidationError
 
 from nanogpt.errors import UserError, redact
 
+DEFAULT_NAME = "default"
 LOG_BYTES = 64_000  # past this, the log's older half is dropped
 
 Note = TypeVar("Note", bound=BaseModel)
@@ -28,12 +29,8 @@ class Run:
 
     @classmethod
     def named(cls, name: str) -> "Run":
-        if not re.fullmatch(r"[A-Za-z0-9]([\w.-]{0,62}[A-Za-z0-9])?", name, re.ASCII) or re.search(
-            r"\.\.|--", name
-        ):
-            raise UserError(
-                f"{name[:80]!r} cannot name a run. Use up to 64 letters and digits, joined by - _ or ."
-            )
+        if not re.fullmatch(r"[A-Za-z0-9]([\w.-]{0,62}[A-Za-z0-9])?", name, re.ASCII) or re.search(r"\.\.|--", name):
+            raise UserError(f"{name[:80]!r} cannot name a run. Use up to 64 letters and digits, joined by - _ or .")
         return cls(home() / name)
 
     @property

@@ -21,8 +21,6 @@ def write_events(run: Run, after_step: int, last_step: int) -> None:
                 break
             for name, value in row.items():
                 if isinstance(value, str):
-                    writer.add_text(
-                        name, "    " + value.replace("\n", "\n    "), step
-                    )  # a Markdown code block
+                    writer.add_text(name, "    " + value.replace("\n", "\n    "), step)  # a Markdown code block
                 elif value is not None:
                     writer.add_scalar(name, value, step)

@@ -19,7 +19,7 @@ from nanogpt.model.folder import WEIGHTS
 from nanogpt.model.sampling import Sampling
 from nanogpt.store import checkpoint as store
 from nanogpt.store import lock, metrics
-from nanogpt.store.record import VALIDATION_FILE, Best, Execution, Record, bits_per_byte
+from nanogpt.store.record import VALIDATION_FILE, Best, Execution, bits_per_byte
 from nanogpt.train import estimates, hardware, schedule
 from nanogpt.train import execution as executions
 from nanogpt.train.clock import Clock, closing_margin
@@ -75,9 +75,7 @@ def _train_with_fallbacks(request: Request, team: Team, clock: Clock) -> None:
         clock.notice(notice)
         clock.enter("restore")
         gc.collect()  # the failed attempt's tensors
-        checkpoint = team.agree(
-            store.latest(request.run) if team.leads else None
-        )  # it may have saved on the way
+        checkpoint = team.agree(store.latest(request.run) if team.leads else None)  # it may have saved on the way
         request = replace(request, steps=last_step - checkpoint.record.step)
 
 
@@ -97,15 +95,13 @@ class Chunk:
         self.first_step = self.record.step
         self.learner = restore(checkpoint.folder, self.record, execution, device.torch, team)
         self.batches = Batches(request, self.record, device.torch, team)
-        self.rows: list[
-            metrics.Row
-        ] = []  # the last burst's, unwritten so that the chunk's end can add to them
+        self.rows: list[metrics.Row] = []  # the last burst's, unwritten so that the chunk's end can add to them
         self.best: Path | None = None  # weights that beat the saved checkpoint's best
         self.scratches = ExitStack()
 
     def train(self) -> None:
         if not self.team.leads:
-            while burst := self.team.agree(None):
+            while burst := self.team.hear():
                 self._take(burst)
             return
         self._check_still_held()
@@ -123,18 +119,14 @@ class Chunk:
                 self._save(is_end=True)
 
     def _take(self, burst: Burst) -> list[list[float]]:
-        results = [
-            self.learner.step(self.batches[step], step, rate) for step, rate in zip(*burst, strict=True)
-        ]
+        results = [self.learner.step(self.batches[step], step, rate) for step, rate in zip(*burst, strict=True)]
         return self.team.mean(torch.stack(results)).tolist()  # the one wait for the device
 
     def _next_burst(self) -> Burst | None:
         record, settings = self.record, self.settings
         if record.finished or self.run.stop_flag.exists():
             return None
-        intervals = [
-            every for every in (settings.eval_every, settings.sample_every, settings.keep_every) if every
-        ]
+        intervals = [every for every in (settings.eval_every, settings.sample_every, settings.keep_every) if every]
         end = min(
             record.step + self.clock.steps_that_fit(record),
             self.first_step + self.request.steps,
@@ -152,14 +144,10 @@ class Chunk:
         peak = self.execution.peak_flops * self.team.size
         speed = {
             "tokens_per_second": round(steps_per_second * self.settings.tokens_per_step),
-            "mfu": round(
-                steps_per_second * estimates.step_flops(self.settings, self.record.parameters) / peak, 4
-            ),
+            "mfu": round(steps_per_second * estimates.step_flops(self.settings, self.record.parameters) / peak, 4),
         }
         for step, rate, (loss, norm) in zip(*burst, results, strict=True):
-            is_skipped = self.execution.dtype == "fp16" and not math.isfinite(
-                norm
-            )  # the scaler's way to probe
+            is_skipped = self.execution.dtype == "fp16" and not math.isfinite(norm)  # the scaler's way to probe
             self._check_finite(step + 1, "loss", loss)
             self._check_finite(step + 1, "gradient", 0 if is_skipped else norm)
             row = {"step": step + 1, "loss": round(loss, 6), "lr": float(f"{rate * self.settings.lr:.6g}")}
@@ -193,17 +181,8 @@ class Chunk:
         if (step_time := self.clock.step_time(record)) is None:
             self.record = record.but(total_steps=max(record.total_steps, record.step + 1))
             return False
-        overhead = (
-            record.pace.opening + record.pace.closing
-            if record.pace
-            else closing_margin(record, step_time) / 2
-        )
-        left = (
-            schedule.BUDGET_AIM * self.settings.budget
-            - request.held_seconds
-            - self.clock.elapsed
-            - overhead / 2
-        )
+        overhead = record.pace.opening + record.pace.closing if record.pace else closing_margin(record, step_time) / 2
+        left = schedule.BUDGET_AIM * self.settings.budget - request.held_seconds - self.clock.elapsed - overhead / 2
         chunk_steps = request.later_steps or max(1, round(CHUNK_SECONDS / step_time))
         total = schedule.steps_in_budget(record.step, left, step_time, overhead, chunk_steps)
         self.record = record.but(
@@ -232,9 +211,7 @@ class Chunk:
         elif counts and best:
             best = best.model_copy(update={"validations_since": best.validations_since + 1})
             if 0 < self.settings.patience <= best.validations_since:
-                self.record = self.record.but(
-                    finished=f"It stopped early: step {best.step:,} validated best."
-                )
+                self.record = self.record.but(finished=f"It stopped early: step {best.step:,} validated best.")
         self.record = self.record.but(val_loss=loss, best=best)
 
     @cached_property
@@ -245,9 +222,7 @@ class Chunk:
     def _sample(self) -> None:
         self.clock.enter("validate")
         prompt, context = self.settings.sample_prompt, self.settings.context
-        pieces = continuation(
-            self.learner.model, self._tokenizer, prompt, SAMPLE, context, self.execution.dtype
-        )
+        pieces = continuation(self.learner.model, self._tokenizer, prompt, SAMPLE, context, self.execution.dtype)
         self.rows[-1]["sample"] = prompt + "".join(pieces)
 
     @cached_property
@@ -260,11 +235,7 @@ class Chunk:
             self._check_finite(self.record.step, "update", tensor.sum().item())
         if "val_loss" not in self.rows[-1]:
             self._validate(counts=not settings.eval_every or bool(self.record.finished))
-        if (
-            is_end
-            and "sample" not in self.rows[-1]
-            and not (settings.sample_every or self.run.stop_flag.exists())
-        ):
+        if is_end and "sample" not in self.rows[-1] and not (settings.sample_every or self.run.stop_flag.exists()):
             self._sample()
         self.clock.enter("save")
         self._write_metrics()

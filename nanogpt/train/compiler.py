@@ -5,8 +5,6 @@ import sys
 from contextlib import suppress
 from functools import partial
 
-import torch
-
 from nanogpt.config.settings import CompileMode
 from nanogpt.model.interface import Compiler
 
@@ -32,8 +30,6 @@ def is_compile_failure(error: BaseException) -> bool:
 
 def warm_up() -> None:
     """Do now, off the GPU's clock, what a first compile in each forked worker would otherwise do."""
-    import torch._dynamo
-    import torch._inductor.compile_fx
     from torch._inductor import codecache, cpu_vec_isa
 
     with suppress(Exception):  # there may be no C++ compiler, and the chunk will say so

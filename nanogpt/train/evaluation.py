@@ -45,9 +45,7 @@ def continuation(
 ) -> Iterator[str]:
     prompt = tokenizer.prompt(text)
     with evaluating(model, precision):
-        ids = generate(
-            model, prompt, sampling, context=context, vocabulary=tokenizer.size, stop=tokenizer.end_of_text
-        )
+        ids = generate(model, prompt, sampling, context=context, vocabulary=tokenizer.size, stop=tokenizer.end_of_text)
         yield from tokenizer.continuation(prompt, ids)
 
 
@@ -67,9 +65,7 @@ def summed_loss(model: LanguageModel, rows: Tensor, micro_batch: int) -> tuple[f
     return math.fsum(torch.stack(losses).tolist()), int((rows[:, 1:] != IGNORED).sum())
 
 
-def score(
-    model: LanguageModel, lots: Iterable[tuple[Tokens, float]], context: int, micro_batch: int
-) -> Score:
+def score(model: LanguageModel, lots: Iterable[tuple[Tokens, float]], context: int, micro_batch: int) -> Score:
     """`lots` are a stream's tokens with their bytes of text. Its very first token is only read, not predicted."""
     nats, tokens, size = 0.0, 0, 0.0
     for rows, lot_bytes in _batches(lots, context, micro_batch):
@@ -79,9 +75,7 @@ def score(
     return Score(loss, math.exp(min(loss, 700)), nats / math.log(2) / size, tokens, round(size))
 
 
-def _batches(
-    lots: Iterable[tuple[Tokens, float]], context: int, micro_batch: int
-) -> Iterator[tuple[Tensor, float]]:
+def _batches(lots: Iterable[tuple[Tokens, float]], context: int, micro_batch: int) -> Iterator[tuple[Tensor, float]]:
     waiting, size, batch = np.empty(0, np.uint32), 0.0, context * micro_batch
     for tokens, lot_bytes in lots:
         waiting, size = np.concatenate((waiting, tokens)), size + lot_bytes

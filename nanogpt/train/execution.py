@@ -11,9 +11,7 @@ def choose(record: Record, device: hardware.Device, processes: int) -> Execution
     settings, old = record.settings, record.execution
     share, odd = divmod(settings.batch_size, processes)
     if odd:
-        raise UserError(
-            f"{processes} processes cannot share a batch of {settings.batch_size}. Use a divisor of it."
-        )
+        raise UserError(f"{processes} processes cannot share a batch of {settings.batch_size}. Use a divisor of it.")
     if old and (old.device, old.processes) == (device.name, processes):
         return old
     dtype = device.precision if settings.dtype == "auto" else settings.dtype

@@ -46,13 +46,11 @@ def devices() -> list[Device]:
         is_rocm = torch.version.hip is not None
         has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False) if is_rocm else card.major >= 8
         precision: Precision = "bf16" if has_bf16 else "fp16" if card.major >= 7 else "fp32"
-        found.append(
-            Device(f"cuda:{index}", "ROCm" if is_rocm else "CUDA", card.name, card.total_memory, precision)
-        )
+        found.append(Device(f"cuda:{index}", "ROCm" if is_rocm else "CUDA", card.name, card.total_memory, precision))
     for index in range(torch.xpu.device_count() if torch.xpu.is_available() else 0):
-        card = torch.xpu.get_device_properties(index)
+        xpu = torch.xpu.get_device_properties(index)
         precision = "bf16" if torch.xpu.is_bf16_supported(including_emulation=False) else "fp32"
-        found.append(Device(f"xpu:{index}", "XPU", card.name, card.total_memory, precision))
+        found.append(Device(f"xpu:{index}", "XPU", xpu.name, xpu.total_memory, precision))
     if torch.backends.mps.is_available():
         found.append(Device("mps", "MPS", "Apple GPU", torch.mps.recommended_max_memory(), "fp32"))
     return [*found, cpu()]
@@ -62,13 +60,9 @@ def cpu() -> Device:
     description = Path("/proc/cpuinfo")
     facts = description.read_text().partition("\n\n")[0].splitlines() if description.exists() else []
     fields = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in facts)}
-    has_bf16 = {"avx512_bf16", "amx_bf16"} & set(
-        fields.get("flags", "").split()
-    )  # emulated bf16 is far slower
+    has_bf16 = {"avx512_bf16", "amx_bf16"} & set(fields.get("flags", "").split())  # emulated bf16 is far slower
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return Device(
-        "cpu", "CPU", fields.get("model name", platform.machine()), memory, "bf16" if has_bf16 else "fp32"
-    )
+    return Device("cpu", "CPU", fields.get("model name", platform.machine()), memory, "bf16" if has_bf16 else "fp32")
 
 
 def pick(wanted: str, local_rank: int = 0) -> Device:
@@ -78,9 +72,7 @@ def pick(wanted: str, local_rank: int = 0) -> Device:
     for device in found:
         if device.id in (family, f"{family}:{local_rank}"):
             return device
-    raise UserError(
-        f"There is no device {wanted} here. Choose from: {', '.join(device.id for device in found)}."
-    )
+    raise UserError(f"There is no device {wanted} here. Choose from: {', '.join(device.id for device in found)}.")
 
 
 def set_up(device: Device, settings: Settings) -> None:

@@ -101,9 +101,7 @@ class AdamW(Group):
 class Optimizer:
     """Moves the model's parameters into its own buffers on `device`, and updates them there."""
 
-    def __init__(
-        self, model: LanguageModel, settings: Settings, device: torch.device, dtype: torch.dtype
-    ) -> None:
+    def __init__(self, model: LanguageModel, settings: Settings, device: torch.device, dtype: torch.dtype) -> None:
         self.dtype = torch.bfloat16 if dtype == torch.bfloat16 else torch.float32
         members = _members(model, settings)
         total = sum(_slot(parameter) for group in members.values() for parameter in group)
@@ -131,9 +129,7 @@ class Optimizer:
         weights, grads = self.weights[place], self.grads[place]
         if name.startswith("matrices") and settings.optimizer != "adamw":
             shape, count = parameters[0].shape, len(parameters)
-            weights, grads = (
-                x.view(count, -1)[:, : shape.numel()].unflatten(1, shape) for x in (weights, grads)
-            )
+            weights, grads = (x.view(count, -1)[:, : shape.numel()].unflatten(1, shape) for x in (weights, grads))
             rule = Muon if settings.optimizer == "muon" else AdaMuon
             return rule(weights, grads, settings.lr, settings.weight_decay, settings)
         lr = {"embedding": settings.embedding_lr, "matrices": settings.lr}.get(name, settings.head_lr)

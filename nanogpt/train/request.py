@@ -68,8 +68,26 @@ _DOING: dict[Phase, str] = {
 
 
 def doing(run: Run) -> str:
-    """What a running run is busy with: the chunk's word if it is newer than the loop's."""
-    activity, report = run.read(Activity), run.read(Report)
-    if activity and report and not report.ended and activity.posted <= report.began <= time.monotonic():
+    """What a running run is busy with."""
+    if report := _under_way(run):
         return _DOING[report.phase]
+    activity = run.read(Activity)
     return activity.message if activity else "Starting"
+
+
+def is_compiling(run: Run) -> bool:
+    report = _under_way(run)
+    return report is not None and report.phase == "compile"
+
+
+def held_now(run: Run) -> float:
+    """The seconds that the chunk under way has held its device."""
+    report = _under_way(run)
+    return time.monotonic() - report.began if report else 0.0
+
+
+def _under_way(run: Run) -> Report | None:
+    """A killed chunk's report stays behind, but the loop then posts something newer."""
+    activity, report = run.read(Activity), run.read(Report)
+    is_current = activity and report and not report.ended and activity.posted <= report.began <= time.monotonic()
+    return report if is_current else None

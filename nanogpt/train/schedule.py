@@ -25,9 +25,7 @@ def decay_start(total_steps: int, settings: Settings) -> int:
     return max(settings.warmup_steps, total_steps - round(share * total_steps))
 
 
-def steps_in_budget(
-    step: int, seconds_left: float, step_seconds: float, overhead: float, chunk_steps: int
-) -> int:
+def steps_in_budget(step: int, seconds_left: float, step_seconds: float, overhead: float, chunk_steps: int) -> int:
     """The step that a run at `step` reaches in `seconds_left`, paying `overhead` for each further chunk."""
     return step + max(0, math.floor(seconds_left / (step_seconds + overhead / chunk_steps)))
 

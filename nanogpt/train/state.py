@@ -51,9 +51,7 @@ class Batches:
         for window in request.windows if team.leads else ():
             low, high = max(window.start, start), min(window.end, start + len(flat))
             if low < high:
-                ids = np.fromfile(
-                    window.path, kind, high - low, offset=(low - window.start) * request.token_bytes
-                )
+                ids = np.fromfile(window.path, kind, high - low, offset=(low - window.start) * request.token_bytes)
                 flat[low - start : high - start] = torch.from_numpy(ids)
         team.spread(self._tokens)
 
@@ -79,6 +77,4 @@ def stage(staging: Path, learner: Learner, record: Record, previous: Checkpoint,
         store.link(staging / BEST, staging, [WEIGHTS])
     else:
         learner.model.save_weights(staging / WEIGHTS)
-    save_file(
-        {name: x.cpu().contiguous() for name, x in learner.optimizer.state().items()}, staging / OPTIMIZER
-    )
+    save_file({name: x.cpu().contiguous() for name, x in learner.optimizer.state().items()}, staging / OPTIMIZER)

@@ -84,6 +84,4 @@ def _use_fp8(model: nn.Module, device: torch.device) -> None:
     if not any(suits(module, name) for name, module in model.named_modules()):
         raise UserError("fp8 needs linear layers whose sizes are multiples of 16, and this model has none.")
     is_native = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
-    convert_to_float8_training(
-        model, module_filter_fn=suits, config=Float8LinearConfig(emulate=not is_native)
-    )
+    convert_to_float8_training(model, module_filter_fn=suits, config=Float8LinearConfig(emulate=not is_native))

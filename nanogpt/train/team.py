@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -31,6 +31,10 @@ class Team:
             dist.broadcast_object_list(box, device=torch.device("cpu"))
         return cast(T, box[0])
 
+    def hear(self) -> Any:
+        """The value that the leader passes to `agree`."""
+        return self.agree(None)
+
     def spread(self, *tensors: Tensor) -> None:
         """Overwrite each tensor with the leader's."""
         for tensor in tensors if self.size > 1 else ():
@@ -54,8 +58,6 @@ def joined_team() -> Iterator[Team]:
     backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
     if torch.xpu.is_available():
         backend = "cpu:gloo,xpu:xccl"
-    dist.init_process_group(
-        backend, timeout=timedelta(hours=6)
-    )  # the others wait while the leader reads data
+    dist.init_process_group(backend, timeout=timedelta(hours=6))  # the others wait while the leader reads data
     yield Team(dist.get_rank(), dist.get_world_size(), int(os.environ.get("LOCAL_RANK", 0)))
     dist.destroy_process_group()

@@ -39,12 +39,10 @@ def plain_name(name: str) -> str:
 
 def choose_column(file: str, names: Sequence[str], usable: Sequence[str], wanted: str | None) -> str:
     """The column to train on. `usable` are those of `names` that hold text or token ids."""
-    if wanted in names and names.count(wanted) == 1:
+    if wanted and names.count(wanted) == 1:
         return wanted
     for name in [wanted] if wanted else [*TEXT_NAMES, *TOKEN_NAMES]:
-        matches = [
-            column for column in (names if wanted else usable) if plain_name(column) == plain_name(name)
-        ]
+        matches = [column for column in (names if wanted else usable) if plain_name(column) == plain_name(name)]
         if len(matches) > 1:
             raise UserError(f"{file} has {len(matches)} columns called {name!r}. Rename all but one.")
         if matches:

@@ -45,11 +45,7 @@ def read_delimited(path: Path, reading: Reading) -> Iterator[Located]:
         layout = _find_layout(file, name, reading.column)
         if layout is None:
             return
-        if (
-            layout.delimiter in ("\t", _ONE_COLUMN)
-            and ".tsv" in name.lower()
-            and not _parses(file, name, layout)
-        ):
+        if layout.delimiter in ("\t", _ONE_COLUMN) and ".tsv" in name.lower() and not _parses(file, name, layout):
             layout = replace(layout, quoted=False)  # many programs write TSV with no quoting at all
             reading.notify(f"{name} does not quote its fields, so its quotation marks were kept as text.")
 
@@ -58,9 +54,7 @@ def read_delimited(path: Path, reading: Reading) -> Iterator[Located]:
         first = list(itertools.islice(rows, _LOOK_AHEAD))
         column = choose_column(name, header, _wordy(header, first), reading.column)
         if plain_name(column) not in TEXT_NAMES and not reading.column:
-            reading.notify(
-                f"{name}: line {layout.header_line} is the header, and the text is under {column!r}."
-            )
+            reading.notify(f"{name}: line {layout.header_line} is the header, and the text is under {column!r}.")
         index, width = header.index(column), _width(header)
         for line, cells in itertools.chain(first, rows):
             if len(cells) < width or _width(cells) > width:
@@ -68,9 +62,7 @@ def read_delimited(path: Path, reading: Reading) -> Iterator[Located]:
                     f"{name}, line {line}: {len(cells)} fields, but the header has {width}. "
                     "Put text that holds a delimiter or a line break in double quotes, or remove the line."
                 )
-            if list(map(plain_name, cells)) != list(
-                map(plain_name, header)
-            ):  # joined files repeat the header
+            if list(map(plain_name, cells)) != list(map(plain_name, header)):  # joined files repeat the header
                 yield f"line {line}", cells[index]
 
 
@@ -87,9 +79,7 @@ def _named_header(lines: list[str], wanted: str | None) -> tuple[int, str] | Non
     """The first line that names a text column, and the delimiter that splits it most."""
     names = [plain_name(wanted)] if wanted else TEXT_NAMES
     for number, line in enumerate(lines, 1):
-        splits = {
-            mark: next(csv.reader([line], delimiter=mark, skipinitialspace=True), []) for mark in _DELIMITERS
-        }
+        splits = {mark: next(csv.reader([line], delimiter=mark, skipinitialspace=True), []) for mark in _DELIMITERS}
         fitting = [mark for mark, cells in splits.items() if any(plain_name(cell) in names for cell in cells)]
         if fitting:
             mark = max(fitting, key=lambda mark: len(splits[mark]))
@@ -108,9 +98,7 @@ def _likely_header(lines: list[str], name: str) -> tuple[int, str]:
                 if len(cells) == width and _width(cells) >= min(2, width):
                     if all(_NAME.fullmatch(cell.strip()) and not cell.strip().isdigit() for cell in cells):
                         return line, mark
-                    raise UserError(
-                        f"{name}, line {line}: this is no header. Add one that names a column `text`."
-                    )
+                    raise UserError(f"{name}, line {line}: this is no header. Add one that names a column `text`.")
     raise UserError(f"{name} has no header. Add a first line that names a column `text`.")
 
 
@@ -166,9 +154,7 @@ def _width(cells: list[str]) -> int:
 
 
 def _wordy(header: list[str], rows: Iterable[Row]) -> list[str]:
-    has_words = {
-        index for _, cells in rows for index, cell in enumerate(cells) if not _NUMBER.fullmatch(cell)
-    }
+    has_words = {index for _, cells in rows for index, cell in enumerate(cells) if not _NUMBER.fullmatch(cell)}
     return [
         column
         for index, column in enumerate(header)

@@ -107,15 +107,11 @@ def _records_in(value: Any, name: str, wanted: str | None) -> list[Any]:
         return list(named.values())
     if isinstance(named, list) and not _is_usable(named):
         return named
-    lists = {
-        key: item for key, item in value.items() if isinstance(item, list) and item and not _is_usable(item)
-    }
+    lists = {key: item for key, item in value.items() if isinstance(item, list) and item and not _is_usable(item)}
     if named is not None and not any(isinstance(item[0], dict) for item in lists.values()):
         return [value]
     if len(lists) > 1:
-        raise UserError(
-            f"{name} holds several lists ({', '.join(lists)}). Save the one to train on by itself."
-        )
+        raise UserError(f"{name} holds several lists ({', '.join(lists)}). Save the one to train on by itself.")
     if lists:
         return next(iter(lists.values()))
     if len(value) == 1 and isinstance(inner := next(iter(value.values())), dict):
@@ -137,9 +133,7 @@ def _texts(records: Iterable[Located], name: str, reading: Reading) -> Iterator[
             yield place, None if record == {} else record
             continue
         column = column or _key_of(objects or [record], name, reading.column)
-        keys = (
-            [column] if column in record else [key for key in record if plain_name(key) == plain_name(column)]
-        )
+        keys = [column] if column in record else [key for key in record if plain_name(key) == plain_name(column)]
         if not keys:
             raise UserError(f"{name}, {place}: this record has no {column!r}. Add it, or remove the record.")
         yield place, record[keys[0]]
@@ -149,6 +143,4 @@ def _key_of(objects: list[dict[str, Any]], name: str, wanted: str | None) -> str
     keys = {plain_name(key): key for record in objects for key in record}
     usable = {plain_name(key) for record in objects for key, value in record.items() if _is_usable(value)}
     usable |= {"text"}  # even while its first rows are null
-    return choose_column(
-        name, list(keys.values()), [key for plain, key in keys.items() if plain in usable], wanted
-    )
+    return choose_column(name, list(keys.values()), [key for plain, key in keys.items() if plain in usable], wanted)

@@ -1,0 +1,122 @@
+"""The models that the benchmark sets side by side, behind one small interface."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nanogpt.config.settings import Settings
+from nanogpt.data.tokenizer import GPT2_SIZE
+from nanogpt.model.folder import config_for, new_model
+from nanogpt.model.interface import LanguageModel
+from nanogpt.store.record import Execution
+from nanogpt.train import estimates, hardware, schedule
+from nanogpt.train.compiler import compiler
+from nanogpt.train.step import Learner
+
+OURS, GPT2, NANOCHAT = "ours", "gpt2", "nanochat"
+PADDED_GPT2_SIZE = -(-GPT2_SIZE // 64) * 64
+
+
+@dataclass(frozen=True)
+class Entry:
+    """All that is needed to build a contender, in this process or another."""
+
+    name: str
+    settings: Settings
+    execution: Execution
+    device: hardware.Device
+
+    def build(self) -> "Contender":
+        hardware.set_up(self.device, self.settings)
+        return Ours(self) if self.name == OURS else Baseline(self)
+
+    @property
+    def step_flops(self) -> float:
+        return estimates.step_flops(self.settings, estimates.count_parameters(self.settings))
+
+
+def entry_for(name: str, ours: Settings, execution: Execution, device: hardware.Device) -> Entry:
+    """A baseline keeps our depth, width, context, batch and precision, and takes nanoGPT's optimizer."""
+    if name == OURS:
+        return Entry(name, ours, execution, device)
+    recipe = {
+        "optimizer": "adamw",
+        "beta1": 0.9,
+        "beta2": 0.95,
+        "weight_decay": 0.1,
+        "schedule": "cosine",
+        "lr_floor": 0.1,
+    }
+    shape = {"architecture": "gpt2", "vocab_size": PADDED_GPT2_SIZE, "kv_heads": ours.heads} if name == GPT2 else {}
+    settings = ours.changed(**recipe, **shape, lr=3e-3 * (128 / ours.width) ** 0.5)
+    if device.kind == "gpu":  # stock models hold all their logits
+        whole = settings.model_copy(update={"architecture": "gpt2"})
+        fitting = hardware.fitting_micro_batch(whole, device, settings.batch_size)
+        execution = execution.model_copy(update={"micro_batch": min(fitting, execution.micro_batch)})
+    return Entry(name, settings, execution, device)
+
+
+class Contender(ABC):
+    model: LanguageModel
+
+    def __init__(self, entry: Entry) -> None:
+        self.entry = entry
+
+    @abstractmethod
+    def step(self, rows: Tensor, step: int, total_steps: int) -> None: ...
+
+
+class Ours(Contender):
+    def __init__(self, entry: Entry) -> None:
+        super().__init__(entry)
+        self.model = new_model(config_for(entry.settings), entry.settings.seed)
+        self.learner = Learner(self.model, entry.settings, entry.execution, entry.device.torch)
+
+    def step(self, rows: Tensor, step: int, total_steps: int) -> None:
+        self.learner.step(rows, step, schedule.rate(step, total_steps, self.entry.settings))
+
+
+class Baseline(Contender):
+    """A `transformers` model in the usual loop: compiled whole, with fused AdamW, accumulation and clipping."""
+
+    def __init__(self, entry: Entry) -> None:
+        from nanogpt.model import stock
+
+        super().__init__(entry)
+        torch.use_deterministic_algorithms(False)  # a promise that only we make, and pay for
+        settings = entry.settings
+        config = config_for(settings) | {"bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
+        self.model = stock.from_config(config, settings.seed).to(entry.device.torch)
+        self.loss = compiler()(_mean_loss) if entry.execution.compile else _mean_loss
+        matrices = [x for x in self.model.parameters() if x.ndim >= 2]
+        vectors = [x for x in self.model.parameters() if x.ndim < 2]
+        groups = [
+            {"params": matrices, "weight_decay": settings.weight_decay},
+            {"params": vectors, "weight_decay": 0.0},
+        ]
+        self.optimizer = torch.optim.AdamW(groups, settings.lr, (settings.beta1, settings.beta2), fused=True)
+        self.scaler = torch.GradScaler(entry.device.torch.type, enabled=entry.execution.dtype == "fp16")
+
+    def step(self, rows: Tensor, step: int, total_steps: int) -> None:
+        entry = self.entry
+        settings = entry.settings.model_copy(update={"warmup_steps": min(100, total_steps // 20)})
+        for group in self.optimizer.param_groups:
+            group["lr"] = settings.lr * schedule.rate(step, total_steps, settings)
+        micro_batches = rows.split(entry.execution.micro_batch)
+        for batch in micro_batches:
+            with hardware.autocast(entry.device.torch, entry.execution.dtype):
+                loss = self.loss(self.model.stock, batch[:, :-1].contiguous(), batch[:, 1:].contiguous())
+            self.scaler.scale(loss / len(micro_batches)).backward()
+        self.scaler.unscale_(self.optimizer)
+        torch.nn.utils.clip_grad_norm_(self.model.parameters(), settings.clip)
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.optimizer.zero_grad()
+
+
+def _mean_loss(model: Any, inputs: Tensor, targets: Tensor) -> Tensor:
+    return F.cross_entropy(model(inputs, use_cache=False).logits.float().flatten(0, 1), targets.flatten())

@@ -1,0 +1,117 @@
+"""Measurements that need a process of their own: peak memory, and chunks in fresh forks."""
+
+import ctypes
+import gc
+import multiprocessing
+import os
+import re
+import sys
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from time import monotonic
+from typing import Any, TypeVar, get_args
+
+import torch
+
+from nanogpt.bench.contenders import Entry
+from nanogpt.bench.race import spread, take_steps
+from nanogpt.config.settings import Given
+from nanogpt.errors import UserError
+from nanogpt.loop.chunks import Controls
+from nanogpt.loop.events import Ended
+from nanogpt.loop.opening import Order
+from nanogpt.loop.training import train
+from nanogpt.loop.zerogpu import Lender
+from nanogpt.store.run import Run
+from nanogpt.train import hardware
+from nanogpt.train.chunk import run_chunk
+from nanogpt.train.estimates import DeviceKind
+from nanogpt.train.request import Phase, Report, Request
+
+T = TypeVar("T")
+PHASES: tuple[Phase, ...] = get_args(Phase)
+
+
+def in_new_process(function: Callable[..., T], *arguments: Any) -> T:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def step_memory(entry: Entry) -> int | None:
+    """Bytes at a step's peak, with the weights, gradients and optimizer, less the libraries and the compiler."""
+    settings = entry.settings
+    batches = torch.randint(
+        settings.vocab_size, (1, settings.batch_size, settings.context + 1), device=entry.device.torch
+    )
+    if entry.device.backend == "MPS" or (entry.device.kind == "cpu" and sys.platform != "linux"):
+        return None
+    take_steps(entry.build(), batches, range(2), 10)  # loads and compiles all there is to
+    if entry.device.kind == "gpu":
+        gc.collect()
+        torch.get_device_module(entry.device.torch).reset_peak_memory_stats()
+        take_steps(entry.build(), batches, range(3), 10)
+        return hardware.peak_memory(entry.device)
+    before = _reset_resident_peak()
+    take_steps(entry.build(), batches, range(3), 10)
+    return _resident("VmHWM") - before
+
+
+def _reset_resident_peak() -> int:
+    gc.collect()
+    getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    return _resident("VmRSS")
+
+
+def _resident(field: str) -> int:
+    return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+class _Forks(Lender):
+    """As on ZeroGPU, the parent never touches the device."""
+
+    def kind(self, device: str) -> DeviceKind:
+        return "cpu" if device == "cpu" else "gpu"
+
+
+def chunk_phases(given: Given, folder: Path, seconds: float, step_seconds: float, count: int) -> dict[str, Any]:
+    """The real loop, each chunk in a fresh fork. The first starts with an empty compiler cache."""
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "compiler")
+    run, gaps, returned = Run(folder / "run"), [], 0.0
+    chunks: list[dict[str, float]] = []
+
+    def call(request: Request) -> Report:
+        nonlocal returned
+        began = monotonic()
+        gaps.append(began - returned)
+        request = replace(request, seconds=seconds) if chunks else replace(request, steps=min(request.steps, 10))
+        worker = multiprocessing.get_context("fork").Process(target=_work, args=(request, began), daemon=True)
+        worker.start()
+        while not (report := run.read(Report)) or report.id != request.id or not report.ended:
+            worker.join(0.02)
+            if worker.exitcode and not (report and report.ended):
+                raise UserError(f"The benchmark's worker died with code {worker.exitcode}.")
+        returned = monotonic()
+        chunks.append({"held": returned - began} | {phase: report.seconds.get(phase, 0.0) for phase in PHASES})
+        if len(chunks) > count:
+            run.stop_flag.touch()
+        return report
+
+    controls = Controls(steps_per_request=round(1.5 * seconds / step_seconds) + 1)
+    *_, ending = train(Order(run, {**given, "steps": 10**6}), _Forks(call), controls)
+    if not isinstance(ending, Ended) or ending.state == "failed":
+        raise UserError(getattr(ending, "message", ""))
+    cold, *warm = chunks
+    return {
+        "cold": cold,
+        "warm": {key: spread([chunk[key] for chunk in warm]) for key in cold},
+        "step_share": spread([chunk["steps"] / chunk["held"] for chunk in warm]),
+        "seconds_between_chunks": spread(gaps[1:]),
+    }
+
+
+def _work(request: Request, began: float) -> None:
+    with ThreadPoolExecutor(1) as pool:  # off the main thread, whose OpenMP pool did not survive the fork
+        pool.submit(run_chunk, request, granted=began).result()

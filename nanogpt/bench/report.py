@@ -1,0 +1,64 @@
+"""The benchmark's results as plain tables."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from nanogpt import units
+from nanogpt.bench.contenders import GPT2, NANOCHAT, OURS
+
+_NAMES = {OURS: "ours", GPT2: "(a) GPT-2", NANOCHAT: "(b) NanoChat"}
+
+
+def lines(results: Mapping[str, Any]) -> Iterator[str]:
+    yield (
+        f"{results['preset']} on {results['device']}, {results['dtype']}, {'compiled' if results['compile'] else 'eager'}, "
+        f"torch {results['torch']}, {results['threads']} threads. Matmul peak {units.count(results['peak_flops'])} FLOP/s."
+    )
+    yield "Figures are medians, with the lowest and highest in brackets."
+    if speed := results.get("speed"):
+        rows = [
+            (
+                _NAMES[name],
+                _range(of["tokens_per_second"], ",.0f"),
+                f"{of['share_of_peak']:.0%}",
+                _range(of["ours_faster"]),
+            )
+            for name, of in speed.items()
+        ]
+        yield from _table(("Speed", "tokens a second", "of peak", "ours is faster by"), rows)
+    if quality := results.get("quality"):
+        rows = [
+            (
+                label,
+                f"{of['steps']:,}",
+                f"{of['bits_per_byte']:.3f}",
+                f"{of['ours_sooner']:.2f}" if of.get("ours_sooner") else "",
+            )
+            for label, of in ((label, quality[name]) for name, label in _NAMES.items())
+        ]
+        yield from _table(
+            (f"After {quality['seconds']:g} s", "steps", "bits per byte", "ours is there sooner by"), rows
+        )
+    if (memory := results.get("memory")) and all(memory.values()):
+        peaks = [(_NAMES[name], units.size(size), f"{size / memory[NANOCHAT]:.2f}") for name, size in memory.items()]
+        yield from _table(("Vocabulary 50,257", "peak memory of a step", "against (b)"), peaks)
+    if chunk := results.get("chunk"):
+        phases = [(phase, f"{seconds:.2f}", _range(chunk["warm"][phase])) for phase, seconds in chunk["cold"].items()]
+        phases += [("share in steps", "", _range(chunk["step_share"], ".1%"))]
+        phases += [("between chunks, data included", "", _range(chunk["seconds_between_chunks"]))]
+        yield from _table(("A chunk in a fresh worker", "cold cache, s", "warm cache, s"), phases)
+    if data := results.get("data"):
+        yield from _table(
+            ("Data", "tokens a second"), [("read and tokenise", _range(data["tokens_per_second"], ",.0f"))]
+        )
+
+
+def _range(spread: Mapping[str, float], form: str = ".2f") -> str:
+    return f"{spread['median']:{form}} ({spread['low']:{form}} to {spread['high']:{form}})"
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    yield ""
+    for row in (header, *rows):
+        yield "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()

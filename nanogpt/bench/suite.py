@@ -1,0 +1,114 @@
+"""Runs the benchmark's parts, and gathers their results in one object."""
+
+import statistics
+import tempfile
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nanogpt.bench import isolated, race
+from nanogpt.bench.contenders import GPT2, NANOCHAT, OURS, Entry, entry_for
+from nanogpt.bench.race import Text, spread
+from nanogpt.config.settings import Given
+from nanogpt.data.order import Cursor
+from nanogpt.data.split import validation_text
+from nanogpt.data.stream import token_stream
+from nanogpt.data.tokenizer import GPT2_SIZE, gpt2_tokenizer
+from nanogpt.errors import UserError
+from nanogpt.loop import create
+from nanogpt.loop.zerogpu import Lender
+from nanogpt.text_files import Notify
+from nanogpt.train import execution as executions
+from nanogpt.train import hardware
+
+PARTS = ("speed", "quality", "memory", "chunk", "data")
+WARM_CHUNKS = 3
+
+
+@dataclass(frozen=True)
+class Options:
+    seconds: float
+    chunk_seconds: float
+    rounds: int
+    only: tuple[str, ...]
+
+
+def run_suite(given: Given, options: Options, say: Notify) -> dict[str, Any]:
+    if unknown := set(options.only) - set(PARTS):
+        raise UserError(f"The benchmark has no part {min(unknown)!r}. Choose from {', '.join(PARTS)}.")
+    parts = set(options.only or PARTS)
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        new = create.draft({**given, "steps": 1}, Lender(), folder, say)
+        settings, data = new.record.settings, new.record.data
+        if settings.architecture != "nanochat":
+            raise UserError(
+                "The benchmark sets our own architecture beside stock ones. Choose a preset from tiny to large."
+            )
+        device = hardware.pick(settings.device)
+        hardware.set_up(device, settings)
+        execution = executions.choose(new.record, device, 1)
+        execution = execution.model_copy(update={"peak_flops": hardware.matmul_peak(device, execution.dtype, 2)})
+        names = (OURS, GPT2, NANOCHAT) if parts & {"speed", "quality"} else (OURS,)
+        entries = [entry_for(name, settings, execution, device) for name in names]
+        corpus = new.survey.corpus
+        text = Text(corpus, data.held_out, validation_text(corpus, data.validation, data.held_out), new.tokenizer)
+        texts = {OURS: text, NANOCHAT: text, GPT2: _in_gpt2_tokens(text, say) if GPT2 in names else text}
+        results: dict[str, Any] = {
+            "preset": settings.preset,
+            "torch": torch.__version__,
+            "threads": torch.get_num_threads(),
+        }
+        results |= execution.model_dump()
+
+        if parts & {"speed", "quality", "chunk"}:
+            times = race.step_seconds(entries, texts, options.rounds, say)
+            step = {name: statistics.median(values) for name, values in times.items()}
+            results["speed"] = {entry.name: _speed(entry, times[entry.name], times[OURS]) for entry in entries}
+        if "quality" in parts:
+            results["quality"] = {"seconds": options.seconds} | race.quality(entries, texts, step, options.seconds, say)
+        if "memory" in parts:
+            say("Measuring memory")
+            wide = settings.changed(vocab_size=GPT2_SIZE)
+            wide_entries = (entry_for(name, wide, execution, device) for name in (OURS, NANOCHAT))
+            results["memory"] = {
+                entry.name: isolated.in_new_process(isolated.step_memory, entry) for entry in wide_entries
+            }
+        if "chunk" in parts:
+            say("Timing chunks in fresh workers")
+            chunk_given = {**given, "preset": settings.preset, "device": device.id}
+            arguments = chunk_given, folder, options.chunk_seconds, step[OURS], WARM_CHUNKS
+            results["chunk"] = isolated.in_new_process(isolated.chunk_phases, *arguments)
+        if "data" in parts:
+            rates = [_data_rate(text, settings.context + 1, seed) for seed in range(options.rounds)]
+            results["data"] = {"tokens_per_second": spread(rates)}
+    return results
+
+
+def _in_gpt2_tokens(text: Text, say: Notify) -> Text:
+    if not isinstance(text.validation[0].content, str):
+        say("The data is token ids, so the GPT-2 baseline reads the same ids.")
+        return text
+    try:
+        return replace(text, tokenizer=gpt2_tokenizer(GPT2_SIZE))
+    except UserError as error:
+        say(f"{error} The GPT-2 baseline reads our tokens, which understates its quality.")
+        return text
+
+
+def _speed(entry: Entry, times: list[float], ours: list[float]) -> dict[str, Any]:
+    return {
+        "tokens_per_second": spread([entry.settings.tokens_per_step / seconds for seconds in times]),
+        "share_of_peak": entry.step_flops / statistics.median(times) / entry.execution.peak_flops,
+        "ours_faster": spread([theirs / mine for theirs, mine in zip(times, ours, strict=True)]),
+    }
+
+
+def _data_rate(text: Text, row: int, seed: int) -> float:
+    """One window, read and tokenised from nothing."""
+    began = time.perf_counter()
+    _, tokens = next(token_stream(text.corpus, text.tokenizer, text.held_out, seed, row, Cursor()))
+    return len(tokens) / (time.perf_counter() - began)

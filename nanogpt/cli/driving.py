@@ -1,0 +1,73 @@
+"""Drives a Space from outside: calls its /train route again whenever it asks for a fresh event."""
+
+import html
+import signal
+import time
+from typing import Any
+
+import httpx
+from gradio_client import Client
+from gradio_client.exceptions import AppError
+from huggingface_hub import get_token
+
+from nanogpt.cli.terminal import say
+from nanogpt.errors import UserError, explain
+
+_TOKEN_HELP = "Set HF_TOKEN, or run `hf auth login`: the Space must know who you are, and whose quota to use."
+
+
+def drive_space(space: str, steps_per_request: int | None, cap: float) -> dict[str, Any]:
+    """Returns the run's last status. Ctrl-C stops the run, and waits for its save."""
+    if (token := get_token()) is None:
+        raise UserError(f"There is no token. {_TOKEN_HELP}")
+    try:
+        # `token` speaks to the platform, which counts the quota; `oauth_token` to the app, which checks the owner.
+        client = Client(space, token=token, oauth_token=token, verbose=False, analytics_enabled=False)
+    except Exception as error:
+        raise UserError(
+            f"The Space {space} cannot be reached. Check its name, and that it runs. {explain(error)}"
+        ) from None
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        return _drive(client, steps_per_request, cap)
+    except AppError as error:
+        raise UserError(html.unescape(str(error))) from None
+    except (httpx.HTTPError, ConnectionError) as error:
+        raise UserError(
+            f"The connection to {space} was lost. Saved steps are safe; drive it again. {explain(error)}"
+        ) from None
+
+
+def _drive(client: Client, steps_per_request: int | None, cap: float) -> dict[str, Any]:
+    earlier = this_start = 0.0  # if a hand-over comes late, the Space begins a new Start with what is left of `cap`
+    try:
+        while True:
+            job = client.submit(steps_per_request, cap - earlier - this_start, api_name="/train")
+            status = _follow(job)
+            earlier += this_start if status["start_seconds"] < this_start else 0
+            this_start = status["start_seconds"]
+            if status["state"] != "running" or earlier + this_start >= cap:
+                return status
+    except KeyboardInterrupt:
+        say("Stopping.")
+        status = client.predict(api_name="/stop")
+        while status["state"] == "running":
+            time.sleep(0.5)
+            status = client.predict(api_name="/status")
+        say(f"Stopped. Step {status['step']:,} is saved.")
+        return status
+
+
+def _follow(job: Any) -> dict[str, Any]:
+    """Show an event's messages as they come, and return its last output."""
+    shown, last = 0, None
+    while True:
+        is_done, outputs = job.done(), job.outputs()
+        for output in outputs[shown:]:
+            if output["message"] and output["message"] != last:
+                say(last := output["message"])
+        shown = len(outputs)
+        if is_done:
+            job.result()
+            return {key: value for key, value in outputs[-1].items() if key != "message"}
+        time.sleep(0.1)

@@ -1,0 +1,76 @@
+"""Small pieces of HTML. Every text that goes in is escaped here, and nowhere else."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from html import escape
+from typing import Any, Literal, TypeVar, cast
+
+import gradio as gr
+
+from nanogpt.errors import UserError, explain
+
+Handler = TypeVar("Handler", bound=Callable[..., Any])
+
+
+def note(text: str, tone: Literal["plain", "warning", "error"] = "plain") -> str:
+    return f'<p class="note {tone}">{escape(text)}</p>'
+
+
+def link(text: str, url: str, *, is_download: bool = False) -> str:
+    opening = 'class="download" download' if is_download else 'target="_blank" rel="noopener"'
+    return f'<a href="{escape(url)}" {opening}>{escape(text)}</a>'
+
+
+def headline(name: str, state: str, sentence: str) -> str:
+    badge = f'<span class="badge {escape(state)}">{escape(state.replace("_", " "))}</span>'
+    return f'<h2 class="run">{escape(name)} {badge}</h2><p id="state" role="status">{escape(sentence)}</p>'
+
+
+def progress(done: int, total: int, text: str) -> str:
+    bar = f'<progress value="{done:d}" max="{total:d}" aria-label="Steps taken"></progress>'
+    return f'{bar}<p class="caption">{escape(text)}</p>'
+
+
+def tiles(facts: Mapping[str, str]) -> str:
+    cells = (f"<div><dt>{escape(name)}</dt><dd>{escape(value)}</dd></div>" for name, value in facts.items())
+    return f'<dl class="tiles">{"".join(cells)}</dl>'
+
+
+def quote(caption: str, text: str) -> str:
+    return f'<figure class="quote"><figcaption>{escape(caption)}</figcaption><pre>{escape(text)}</pre></figure>'
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    def line(cells: Sequence[str], tag: str) -> str:
+        return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+    lines = line(header, "th") + "".join(line(row, "td") for row in rows)
+    return f'<div class="scrolls" tabindex="0"><table>{lines}</table></div>'
+
+
+def row(*parts: str) -> str:
+    """`parts` are HTML already."""
+    return f'<div class="links">{"".join(parts)}</div>'
+
+
+def toasting(handler: Handler) -> Handler:
+    """Show the handler's `UserError` as a toast. Gradio reads a toast as HTML."""
+
+    @contextmanager
+    def as_toast() -> Iterator[None]:
+        try:
+            yield
+        except (UserError, OSError) as error:
+            raise gr.Error(escape(explain(error), quote=False), duration=20, print_exception=False) from None
+
+    if not inspect.isgeneratorfunction(handler):
+        return cast(Handler, as_toast()(handler))
+
+    @functools.wraps(handler)
+    def generator(*args: Any, **kwargs: Any) -> Iterator[Any]:
+        with as_toast():
+            yield from handler(*args, **kwargs)
+
+    return cast(Handler, generator)

@@ -1,0 +1,132 @@
+"""The New run tab. It takes names on the Hub and uploads, never a path on the server."""
+
+import re
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import gradio as gr
+from gradio.utils import get_upload_folder
+
+from nanogpt import units
+from nanogpt.config.files import parse_pairs
+from nanogpt.config.presets import PRESETS
+from nanogpt.config.settings import FINEWEB_EDU, REPO_ID, SAMPLE, typed
+from nanogpt.data.description import preview
+from nanogpt.data.readers import FORMATS
+from nanogpt.data.source import HUB_PREFIX
+from nanogpt.errors import UserError, explain
+from nanogpt.loop import create
+from nanogpt.loop.opening import Order
+from nanogpt.loop.plan import FIRST_CLICK_BUDGET
+from nanogpt.store import checkpoint
+from nanogpt.store.run import Run
+from nanogpt.web import markup
+from nanogpt.web.access import require_trainer
+from nanogpt.web.desk import Desk
+from nanogpt.web.train_tab import DIRECT, QUEUED
+
+MAX_UPLOAD_BYTES = 2 * 10**9
+FINEWEB, DATASET, UPLOAD, BUILT_IN = "FineWeb-Edu", "A Hub dataset", "Your files", "Built-in sample"
+_BY_BUDGET = "To fit the budget"
+
+
+def build_new_run_tab(desk: Desk, tabs: gr.Tabs) -> None:
+    name = gr.Textbox(label="Name", placeholder="my-gpt", max_length=64, max_lines=1)
+    source = gr.Radio([FINEWEB, DATASET, UPLOAD, BUILT_IN], value=FINEWEB, label="Text to learn from")
+    dataset = gr.Textbox(label="Dataset", placeholder="OWNER/NAME or OWNER/NAME:CONFIG", visible=False)
+    files = gr.File(label=" ".join(FORMATS), file_count="multiple", height=170, visible=False)
+    with gr.Row():
+        minutes = f"{FIRST_CLICK_BUDGET / 60:g}m"
+        budget = gr.Textbox(minutes, label="Budget", info=f"{desk.kind.upper()} time. Empty for the size's own length.")
+        preset = gr.Dropdown([_BY_BUDGET, *PRESETS], label="Size", info="A preset, or the best for the budget.")
+    origin = gr.Textbox(label="Model to fine-tune (optional)", placeholder="A run's name, or distilbert/distilgpt2")
+    with gr.Accordion("Other settings", open=False):
+        more = gr.Textbox(label="Settings, one KEY=VALUE a line", lines=4, placeholder="text_column=story\nseed=1")
+    with gr.Row():
+        plan_button, create_button = (
+            gr.Button("Show the plan"),
+            gr.Button("Create the run", variant="primary"),
+        )
+    plan = gr.HTML(elem_id="plan", padding=False)
+    form = [name, source, dataset, files, budget, preset, origin, more]
+
+    def order_of(who: str, name: str, source: str, dataset: str, files: Any, *rest: str) -> Order:
+        run = Run.named((name or "").strip())
+        if checkpoint.folders(run):
+            raise UserError(f"There is a run called {run.name} already. Choose another name, or open it under Runs.")
+        given = _given(source, dataset, *rest)
+        return replace(desk.order(run, who), given=given, uploads=_uploaded(files) if source == UPLOAD else ())
+
+    @markup.toasting
+    def on_plan(profile: gr.OAuthProfile | None, *values: Any) -> str:
+        who, notices = require_trainer(profile), list[str]()
+        try:
+            order = order_of(who, *values)
+            with desk.working(), tempfile.TemporaryDirectory() as folder:
+                new = create.draft(order.given, desk.lender, Path(folder), notices.append, order.uploads)
+        except UserError as error:
+            return markup.note(explain(error), "error")
+        size = f"{units.size(new.survey.bytes)}, {units.count(new.record.data.tokens)} tokens"
+        return (
+            markup.tiles(new.plan.facts())
+            + "".join(markup.note(notice, "warning") for notice in notices)
+            + markup.quote(f"{new.record.data.train.name}: about {size}", preview(new.survey.pieces))
+        )
+
+    @markup.toasting
+    def on_create(profile: gr.OAuthProfile | None, *values: Any) -> tuple[Any, Any]:
+        who = require_trainer(profile)
+        try:
+            order = order_of(who, *values)
+            desk.settle(replace(order, must_be_new=True))
+        except UserError as error:
+            return markup.note(explain(error), "error"), gr.skip()
+        return "", gr.Tabs(selected="train")
+
+    def on_source(chosen: str) -> tuple[Any, Any]:
+        return gr.update(visible=chosen == DATASET), gr.update(visible=chosen == UPLOAD)
+
+    # With no preprocessing Gradio fetches no file or URL that a request names; `_uploaded` checks them instead.
+    checked = QUEUED | {"preprocess": False}
+    waiting: dict[str, Any] = {"js": f"() => {markup.note('Reading the text…')!r}", "outputs": plan}
+    source.change(on_source, source, [dataset, files], **DIRECT)
+    plan_button.click(None, **waiting).then(on_plan, form, plan, **checked)
+    create_button.click(None, **waiting).then(on_create, form, [plan, tabs], **checked)
+
+
+def _given(source: str, dataset: str, budget: str, preset: str, origin: str, more: str) -> dict[str, Any]:
+    chosen = {
+        "data": {FINEWEB: FINEWEB_EDU, DATASET: (dataset or "").strip() or "?"}.get(source, SAMPLE),
+        "budget": (budget or "").strip(),
+        "preset": "" if preset == _BY_BUDGET else preset,
+        "init_from": (origin or "").strip(),
+    }
+    pairs = parse_pairs(line for line in (more or "").splitlines() if line.strip())
+    given = typed({key: value for key, value in chosen.items() if value} | pairs)
+    for key in ("data", "val_data"):
+        if given.get(key) not in (None, SAMPLE):
+            given[key] = HUB_PREFIX + hub_name(given[key], REPO_ID + r"(:[\w.-]+)?")
+    if given.get("init_from") not in (None, *(run.name for run in checkpoint.local_runs())):
+        given["init_from"] = HUB_PREFIX + hub_name(given["init_from"])
+    if given.get("tokenizer") not in (None, "gpt2", "bpe", "bytes"):
+        given["tokenizer"] = hub_name(given["tokenizer"])
+    return given
+
+
+def hub_name(text: str, pattern: str = REPO_ID) -> str:
+    """From a name or a pasted address."""
+    name = re.sub(r"^https?://huggingface\.co/(datasets/)?", "", text.strip()).removesuffix("/")
+    if not re.fullmatch(pattern, name) or Path(name).exists():
+        raise UserError(f"{text[:100]!r} is not a name on the Hub. Write it as OWNER/NAME.")
+    return name
+
+
+def _uploaded(files: Any) -> list[Path]:
+    paths = [Path(str(file.get("path"))).resolve() for file in files or () if isinstance(file, dict)]
+    if not paths:
+        raise UserError("Upload one or more files first.")
+    if not all(path.is_relative_to(Path(get_upload_folder()).resolve()) and path.is_file() for path in paths):
+        raise UserError("Those files are not among the uploads. Upload them again.")
+    return sorted(paths, key=lambda path: path.name)

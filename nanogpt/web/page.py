@@ -1,0 +1,35 @@
+"""The page: five tabs and three API routes."""
+
+import gradio as gr
+
+from nanogpt.web import access
+from nanogpt.web.api import add_routes
+from nanogpt.web.desk import Desk
+from nanogpt.web.downloads import build_download_tab
+from nanogpt.web.new_run_tab import build_new_run_tab
+from nanogpt.web.playground_tab import build_playground_tab
+from nanogpt.web.runs_tab import build_runs_tab
+from nanogpt.web.train_tab import build_train_tab
+
+_UPLOAD_LIFE = 6 * 3600  # seconds; a run keeps its own copy
+
+
+def build_page(desk: Desk) -> gr.Blocks:
+    with gr.Blocks(title="nanogpt", analytics_enabled=False, delete_cache=(3600, _UPLOAD_LIFE)) as page:
+        with gr.Row(elem_id="top"):
+            gr.HTML("<h1>nanogpt</h1><p>Train a GPT on borrowed GPU time.</p>", padding=False)
+            if access.is_space():  # anywhere else this button needs a token even to be built
+                gr.LoginButton(icon=None, size="sm", scale=0, min_width=200)
+        with gr.Tabs() as tabs:
+            with gr.Tab("Train", id="train"):
+                build_train_tab(desk, page)
+            with gr.Tab("New run"):
+                build_new_run_tab(desk, tabs)
+            with gr.Tab("Runs") as tab:
+                build_runs_tab(desk, tabs, tab)
+            with gr.Tab("Playground"):
+                build_playground_tab(desk)
+            with gr.Tab("Download") as tab:
+                build_download_tab(desk, tab)
+        add_routes(desk)
+    return page.queue(max_size=64)  # ZeroGPU's default of 1 would let any visitor break a hand-over

@@ -1,0 +1,84 @@
+"""Carries one Start across Gradio events, each of which brings a fresh visitor's token."""
+
+import secrets
+import threading
+import time
+from collections.abc import Callable, Generator, Iterator
+
+from nanogpt.loop.chunks import Controls
+from nanogpt.loop.events import Ended, Event, HandOver
+from nanogpt.loop.zerogpu import hand_over_time
+
+GRACE_SECONDS = 10.0  # with no event to drive it for this long, the run is freed
+
+
+class Relay:
+    def __init__(self, events: Generator[Event, None, None], controls: Controls, on_end: Callable[[], None]) -> None:
+        self._events, self._controls, self._on_end = events, controls, on_end
+        self._turn = threading.Lock()  # held while the generator runs
+        self._is_over = threading.Event()
+        self._abandon_at = time.monotonic() + GRACE_SECONDS
+        self.ticket: str | None = secrets.token_urlsafe()  # lets one event take the next leg
+        self.ending: Ended | None = None
+        next(events)  # takes the run's lock, or raises
+        threading.Thread(target=self._watch, name="relay", daemon=True).start()
+
+    def take(self, ticket: str | None) -> bool:
+        if ticket is None or ticket != self.ticket:
+            return False
+        with self._turn:
+            is_first, self.ticket = ticket == self.ticket, None
+        return is_first
+
+    def leg(self, visitor_token: str | None) -> Iterator[Event]:
+        """Events until the Start ends or the token is old. In that case `ticket` is set for the next leg."""
+        self._controls.hand_over_at = hand_over_time(visitor_token)
+        try:
+            while event := self._next():
+                if isinstance(event, HandOver):
+                    self.ticket = secrets.token_urlsafe()
+                    return
+                yield event
+        except GeneratorExit:  # the visitor left; closing may take a while, and must not hold up the server
+            self._abandon_at = 0
+            raise
+
+    def _next(self) -> Event | None:
+        with self._turn:
+            event = None
+            try:
+                event = next(self._events, None)
+            finally:
+                self._abandon_at = time.monotonic() + GRACE_SECONDS
+                if isinstance(event, Ended):
+                    self.ending = event
+                if event is None or isinstance(event, Ended):
+                    self._end()
+            return event
+
+    def _watch(self) -> None:
+        while not self._is_over.wait(0.2):
+            if time.monotonic() > self._abandon_at and self._turn.acquire(blocking=False):
+                try:
+                    if time.monotonic() > self._abandon_at:
+                        self._end()
+                finally:
+                    self._turn.release()
+
+    def _end(self) -> None:
+        self.ticket = None
+        if not self._is_over.is_set():
+            try:
+                self._events.close()
+            finally:
+                self._on_end()
+                self._is_over.set()
+
+    def hurry(self) -> None:
+        """After a Stop there is no point in waiting for a hand-over."""
+        if self.ticket:
+            self._abandon_at = min(self._abandon_at, time.monotonic() + 1)
+
+    def wait(self, seconds: float) -> bool:
+        """Whether it is over."""
+        return self._is_over.wait(seconds)

@@ -1,0 +1,116 @@
+"""The Runs tab: the runs on this disk and on the Hub, and their curves side by side."""
+
+from dataclasses import replace
+from typing import Any
+
+import gradio as gr
+from huggingface_hub import get_token
+
+from nanogpt import units
+from nanogpt.errors import UserError, explain
+from nanogpt.hub_client import hub as hub_api
+from nanogpt.hub_client import reaching
+from nanogpt.loop import training
+from nanogpt.store import checkpoint, hub
+from nanogpt.store.metrics import Point
+from nanogpt.store.record import bits_per_byte
+from nanogpt.store.run import Run
+from nanogpt.store.status import status
+from nanogpt.web import access, markup
+from nanogpt.web.desk import Desk
+from nanogpt.web.new_run_tab import hub_name
+from nanogpt.web.train_tab import QUEUED, chart_data
+from nanogpt.web.view import curves_of
+
+_HEADER = ("Run", "State", "Step", "Bits per byte", "Time", "Hub repo")
+_VALUE = "bits per byte"
+
+
+def build_runs_tab(desk: Desk, tabs: gr.Tabs, tab: gr.Tab) -> None:
+    listing = gr.HTML(elem_id="runs", padding=False)
+    with gr.Row(equal_height=True):
+        chosen = gr.Dropdown(
+            label="Run or Hub repo", info="Pick one, or type OWNER/NAME.", allow_custom_value=True, scale=3
+        )
+        open_button = gr.Button("Open", variant="primary")
+    compared = gr.Dropdown(label="Compare", multiselect=True, allow_custom_value=True)
+    chart = gr.LinePlot(
+        x="step",
+        y=_VALUE,
+        color="curve",
+        color_title="",
+        label="Bits per byte",
+        height=320,
+        elem_id="comparison",
+    )
+
+    def on_select(profile: gr.OAuthProfile | None) -> tuple[str, Any, Any]:
+        facts = [status(run) for run in checkpoint.local_runs()]
+        rows = [
+            (
+                run.run,
+                run.state.replace("_", " "),
+                f"{run.step:,} of {run.total_steps or 0:,}",
+                f"{run.val_bits_per_byte:.3f}" if run.val_bits_per_byte else "",
+                units.duration(run.held_seconds),
+                run.hub_repo or "",
+            )
+            for run in facts
+        ]
+        remote, problem = [], ""
+        try:
+            mirrored = {run.hub_repo for run in facts}
+            remote = [repo for repo in _on_hub() if repo not in mirrored] if access.trainer(profile) else []
+        except UserError as error:
+            problem = markup.note(f"Runs that are only on the Hub are not listed. {explain(error)}", "warning")
+        rows += [(_name_of(repo), "on the Hub", "", "", "", repo) for repo in remote]
+        names = [run.run for run in facts]
+        table = (
+            markup.table(_HEADER, rows) if rows else markup.note("No runs yet. Press Start, or make one under New run.")
+        )
+        return (
+            table + problem,
+            gr.update(choices=names + remote, value=None),
+            gr.update(choices=names, value=names[:6]),
+        )
+
+    def on_compare(names: list[str] | None) -> Any:
+        curves = {}
+        for run in checkpoint.local_runs():
+            if run.name in (names or ()) and (current := checkpoint.latest(run)):
+                scale, found = current.record.data.bytes_per_token, curves_of(run)
+                for name, points in (
+                    (run.name, found.training),
+                    (f"{run.name}, validation", found.validation),
+                ):
+                    curves[name] = [Point(step, round(bits_per_byte(loss, scale), 4)) for step, loss in points]
+        return chart_data(curves, _VALUE)
+
+    @markup.toasting
+    def on_open(name: str | None, profile: gr.OAuthProfile | None) -> gr.Tabs:
+        who = access.require_trainer(profile)
+        if not name:
+            raise UserError("Pick a run first.")
+        with desk.working():
+            run = Run.named(_name_of(hub_name(name)) if "/" in name else name)
+            if "/" in name:
+                training.fetch(replace(desk.order(run, who), given={"hub": hub_name(name)}))
+            if not checkpoint.folders(run):
+                raise UserError(f"There is no run in {name}.")
+            desk.show(run)
+        return gr.Tabs(selected="train")
+
+    tab.select(on_select, None, [listing, chosen, compared], **QUEUED).then(on_compare, compared, chart, **QUEUED)
+    compared.input(on_compare, compared, chart, **QUEUED)
+    open_button.click(on_open, chosen, tabs, **QUEUED)
+
+
+def _on_hub() -> list[str]:
+    if not get_token():
+        return []
+    with reaching("your account"):
+        return hub.runs_of(access.space_owner() or hub_api().whoami()["name"])
+
+
+def _name_of(repo: str) -> str:
+    return repo.partition("/")[2].removeprefix("nanogpt-")

@@ -1,0 +1,140 @@
+"""The Train tab: Start, Stop, the slider, and a view of the run that every tab refreshes for itself."""
+
+import json
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import fields
+from typing import Any
+
+import gradio as gr
+import pandas as pd
+
+from nanogpt.errors import UserError
+from nanogpt.loop.booking import MIN_STEPS
+from nanogpt.loop.opening import Side
+from nanogpt.store.metrics import Point
+from nanogpt.web.access import require_trainer, trainer
+from nanogpt.web.desk import Desk
+from nanogpt.web.markup import toasting
+from nanogpt.web.view import View, view
+
+# Around the queue, where other visitors cannot hold them up, and out of the API's list.
+DIRECT: dict[str, Any] = {"queue": False, "show_progress": "hidden", "api_visibility": "private"}
+QUEUED: dict[str, Any] = DIRECT | {"queue": True}
+_SAMPLE, _FINEWEB = "The built-in sample", "Try FineWeb-Edu again"
+
+
+def chart_data(curves: Mapping[str, list[Point]], value: str) -> pd.DataFrame:
+    rows = [(step, y, name) for name, points in curves.items() for step, y in points]
+    return pd.DataFrame(rows, columns=["step", value, "curve"])
+
+
+def steps_from(value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 1 <= value <= 10**9:
+        raise UserError("Steps per GPU request must be a number, 1 or more.")
+    return round(value)
+
+
+def build_train_tab(desk: Desk, page: gr.Blocks) -> None:
+    summary = gr.HTML(elem_id="summary", padding=False)
+    data = gr.Radio([_SAMPLE, _FINEWEB], value=_SAMPLE, label="Text for this run", visible=False)
+    with gr.Row(visible=False) as choice:
+        keep_local, keep_hub = gr.Button("Keep this disk's copy"), gr.Button("Keep the Hub's copy")
+    with gr.Row():
+        start = gr.Button("Start", variant="primary", min_width=120)
+        stop = gr.Button("Stop", variant="stop", min_width=120, interactive=False)
+    first = view(desk, is_trainer=False).slider
+    slider = gr.Slider(MIN_STEPS, first[1], first[0], step=1, label="Steps per GPU request", buttons=[])
+    advice = gr.HTML(padding=False, elem_classes="may-be-empty")
+    figures = gr.HTML(elem_id="figures", padding=False, elem_classes="may-be-empty")
+    colours = {"training": "#3b82f6", "validation": "#f97316"}
+    chart = gr.LinePlot(
+        x="step",
+        y="loss",
+        color="curve",
+        color_map=colours,
+        color_title="",
+        label="Loss",
+        height=320,
+        elem_id="chart",
+    )
+    with gr.Accordion("Samples as it learns"):
+        samples = gr.HTML(elem_id="samples", padding=False)
+    log = gr.Textbox(label="Log", lines=6, max_lines=6, interactive=False, elem_id="log")
+    ticket, shown = gr.Textbox(visible=False), gr.Textbox(visible=False)
+
+    updates: dict[str, tuple[Any, Callable[[Any], Any]]] = {  # for each field of a View
+        "summary": (summary, str),
+        "figures": (figures, str),
+        "advice": (advice, str),
+        "samples": (samples, str),
+        "log": (log, str),
+        "curves": (chart, lambda curves: chart_data(dict(zip(colours, curves, strict=True)), "loss")),
+        "slider": (slider, lambda v: gr.update(value=v[0], maximum=v[1], interactive=v[2])),
+        "can_start": (start, lambda can: gr.update(interactive=can)),
+        "can_stop": (stop, lambda can: gr.update(interactive=can)),
+        "offers_sample": (data, lambda offers: gr.update(visible=offers)),
+        "is_diverged": (choice, lambda is_diverged: gr.update(visible=is_diverged)),
+    }
+    assert list(updates) == [field.name for field in fields(View)]
+
+    def refresh(marks: str | None, profile: gr.OAuthProfile | None) -> list[Any]:
+        """Sends only what has changed since this tab's last `marks`."""
+        now = view(desk, is_trainer=trainer(profile) is not None)
+        new = [str(zlib.crc32(json.dumps(getattr(now, name)).encode())) for name in updates]
+        old = dict(enumerate((marks or "").split()))
+        changed = [
+            gr.skip() if old.get(index) == new[index] else update(getattr(now, name))
+            for index, (name, (_, update)) in enumerate(updates.items())
+        ]
+        return [*changed, " ".join(new)]
+
+    def on_load(profile: gr.OAuthProfile | None) -> None:
+        if trainer(profile):
+            desk.probe_default_data()
+
+    @toasting
+    def on_start(text: str, profile: gr.OAuthProfile | None) -> str | None:
+        return desk.start(desk.order(desk.run, require_trainer(profile)), with_sample=text == _SAMPLE).ticket
+
+    @toasting
+    def on_ticket(given: str, request: gr.Request, profile: gr.OAuthProfile | None) -> Iterator[Any]:
+        """One leg of a Start. Its last output is the next ticket, whose change starts the next leg."""
+        require_trainer(profile)
+        if (relay := desk.relay) and relay.take(given):
+            for _ in relay.leg(request.headers.get("x-ip-token")):
+                yield gr.skip()
+            yield relay.ticket or gr.skip()
+
+    @toasting
+    def on_stop(profile: gr.OAuthProfile | None) -> None:
+        require_trainer(profile)
+        desk.stop()
+
+    @toasting
+    def on_slide(steps: Any, profile: gr.OAuthProfile | None) -> None:
+        require_trainer(profile)
+        if isinstance(steps, int | float) and steps >= MIN_STEPS:  # or else a number is still being typed
+            desk.controls.steps_per_request = steps_from(steps)
+
+    def keeping(side: Side) -> Callable[..., None]:
+        @toasting
+        def on_keep(profile: gr.OAuthProfile | None) -> None:
+            desk.settle(desk.order(desk.run, require_trainer(profile), keep=side))
+
+        return on_keep
+
+    refreshing = {
+        "inputs": shown,
+        "outputs": [*(component for component, _ in updates.values()), shown],
+        **DIRECT,
+    }
+    page.load(on_load, **DIRECT).then(refresh, **refreshing)
+    gr.Timer(1).tick(refresh, **refreshing)
+    start.click(on_start, data, ticket, **DIRECT).then(refresh, **refreshing)
+    ticket.change(on_ticket, ticket, ticket, trigger_mode="multiple", concurrency_limit=None, **QUEUED)
+    stop.click(on_stop, **DIRECT).then(refresh, **refreshing)
+    # Gradio would check the value against the slider's first range, which follows the measured speed.
+    slider.input(on_slide, slider, preprocess=False, trigger_mode="always_last", **DIRECT)
+    keep_local.click(keeping("local"), **QUEUED)
+    keep_hub.click(keeping("hub"), **QUEUED)

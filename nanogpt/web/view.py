@@ -1,0 +1,179 @@
+"""What the Train tab shows, worked out from the run's folder."""
+
+import functools
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+
+from nanogpt import units
+from nanogpt.hub_client import page_of
+from nanogpt.loop import booking
+from nanogpt.loop.booking import Cost
+from nanogpt.loop.plan import Plan, sized_settings
+from nanogpt.store import checkpoint, lock, metrics
+from nanogpt.store.metrics import History, Point
+from nanogpt.store.record import Record
+from nanogpt.store.run import Run
+from nanogpt.store.status import Activity, HubNote, Status, status
+from nanogpt.train import estimates
+from nanogpt.train.request import doing, held_now
+from nanogpt.web import access, markup
+from nanogpt.web.desk import Desk
+
+_SENTENCES = {
+    "paused": "Paused. Start goes on from the last checkpoint.",
+    "out_of_quota": "Paused until there is GPU quota again.",
+    "finished": "Finished.",
+    "failed": "Stopped by an error.",
+}
+_reading = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Curves:
+    training: list[Point]
+    validation: list[Point]
+    samples: list[tuple[int, str]]
+
+
+@dataclass(frozen=True)
+class View:
+    summary: str  # HTML, as are the next three
+    figures: str
+    advice: str
+    samples: str
+    log: str
+    curves: tuple[list[Point], list[Point]]
+    slider: tuple[int, int, bool]  # its value, its maximum, and whether it may be moved
+    can_start: bool
+    can_stop: bool
+    offers_sample: bool
+    is_diverged: bool
+
+
+@functools.lru_cache(maxsize=32)
+def _history(path: Path) -> History:
+    return History(path)
+
+
+def curves_of(run: Run) -> Curves:
+    with _reading:
+        history = _history(run.metrics).refresh()
+        return Curves(history.training.points, history.validation.points, history.samples)
+
+
+def view(desk: Desk, *, is_trainer: bool) -> View:
+    """Those who are not trainers see the state and the curves, and no text that could come from the data."""
+    run = desk.run
+    facts, current, curves, note = status(run), checkpoint.latest(run), curves_of(run), run.read(HubNote)
+    record = current.record if current else None
+    cost, steps_left, plan = _outlook(desk, record)
+    default, most = booking.slider_range(cost)
+    steps = desk.controls.steps_per_request or default
+    is_running = facts.state == "running"
+    is_diverged = bool(note and note.diverged and not is_running)
+    wasteful = desk.lender.duration_factor is not None and booking.waste_warning(steps, cost, steps_left)
+    samples = (markup.quote(f"Step {step:,}", text) for step, text in reversed(curves.samples))
+    return View(
+        summary=markup.headline(run.name, facts.state, _sentence(run, facts, plan, is_trainer=is_trainer))
+        + (_progress(facts, record, cost) if record else "")
+        + "".join(_notes(desk, record, note) if is_trainer else [markup.note(_WATCHING)]),
+        figures=_figures(run, facts, record, note) + _links(run, record, is_trainer=is_trainer) if record else "",
+        advice=markup.note(wasteful, "warning") if wasteful else "",
+        samples="".join(samples) if is_trainer else "",
+        log=run.log_tail(6000) if is_trainer else "",
+        curves=(curves.training, curves.validation),
+        slider=(steps, max(most, steps), is_trainer),
+        can_start=is_trainer and not is_running,
+        can_stop=is_trainer and is_running,
+        offers_sample=is_trainer and not is_running and desk.no_default_data is not None,
+        is_diverged=is_trainer and is_diverged,
+    )
+
+
+_WATCHING = "You are watching. To train, sign in as this Space's owner, or duplicate the Space."
+
+
+def _outlook(desk: Desk, record: Record | None) -> tuple[Cost, int, Plan | None]:
+    """What a chunk costs, the steps that are left, and the plan if the run does not exist yet."""
+    if record:
+        return Cost.of(record, desk.kind), record.total_steps - record.step, None
+    settings = sized_settings(desk.defaults, desk.kind, borrowed=desk.lender.duration_factor is not None)
+    plan = Plan.of(settings, estimates.count_parameters(settings), desk.kind)
+    return Cost(estimates.step_seconds(settings, plan.parameters, desk.kind), 2, 2), plan.total_steps, plan
+
+
+def _sentence(run: Run, facts: Status, plan: Plan | None, *, is_trainer: bool) -> str:
+    if facts.state == "running":
+        holder = lock.holder(run)
+        if not is_trainer:
+            return "Training."
+        stopping = "Stopping. " if run.stop_flag.exists() else ""
+        is_ours = holder is None or holder.who.startswith(access.LOCAL_USER)
+        return f"{stopping}{doing(run)}…" + ("" if is_ours or holder is None else f" Started by {holder.who}.")
+    if plan:
+        return (
+            f"Press Start to train a GPT of {units.count(plan.parameters)} parameters, "
+            f"in about {units.duration(plan.seconds)} of {plan.device.upper()} time."
+        )
+    activity = run.read(Activity)
+    return activity.message if is_trainer and activity and activity.state == facts.state else _SENTENCES[facts.state]
+
+
+def _progress(facts: Status, record: Record, cost: Cost) -> str:
+    total = max(record.total_steps, facts.live_step)
+    text = f"Step {facts.live_step:,} of {'' if record.length_is_fixed else 'about '}{total:,}"
+    if not record.finished:
+        left = (total - facts.live_step) * cost.step
+        if record.settings.budget and not record.length_is_fixed:
+            left = record.settings.budget - record.held_seconds
+        text += f", about {units.duration(left)} of training left"
+    return markup.progress(facts.live_step, total, text)
+
+
+def _figures(run: Run, facts: Status, record: Record, note: HubNote | None) -> str:
+    row, activity = metrics.last_row(run.metrics), run.read(Activity)
+    figures = {
+        "Checkpoint": f"step {record.step:,}",
+        "Loss": f"{row['loss']:.3f}" if row else "none yet",
+        "Validation": f"{facts.val_bits_per_byte:.3f} bits/byte" if facts.val_bits_per_byte else "none yet",
+        "Speed": f"{units.count(row['tokens_per_second'])} tokens/s" if row else "none yet",
+    }
+    now = held_now(run) if facts.state == "running" else 0
+    if activity and activity.cap_seconds:
+        used = units.duration(activity.start_seconds + now)
+        figures["GPU time, this Start"] = f"{used} of {units.duration(activity.cap_seconds)}"
+    else:
+        figures["Time trained"] = units.duration(record.held_seconds + now)
+    if not record.settings.hub:
+        figures["Hub"] = "no repo"
+    elif facts.hub_step is None:
+        figures["Hub"] = "not uploaded yet"
+    elif note and note.diverged:
+        figures["Hub"] = "diverged"
+    else:
+        behind = record.step - facts.hub_step
+        figures["Hub"] = f"{behind:,} steps behind" if behind > 0 else "up to date"
+    return markup.tiles(figures)
+
+
+def _links(run: Run, record: Record, *, is_trainer: bool) -> str:
+    repo = record.settings.hub
+    return markup.row(
+        markup.link("Download the checkpoint", f"download/{run.name}/run", is_download=True) if is_trainer else "",
+        markup.link(f"{repo} on the Hub", page_of(repo)) if repo else "",
+    )
+
+
+def _notes(desk: Desk, record: Record | None, note: HubNote | None) -> list[str]:
+    notes = [markup.note(desk.problem, "error")] if desk.problem else []
+    if desk.no_default_data:
+        offer = "This new run can train on the built-in sample, Python's documentation, instead."
+        notes.append(markup.note(f"FineWeb-Edu cannot be read from here. {desk.no_default_data} {offer}", "warning"))
+    order = desk.order(desk.run, "")
+    if access.is_space() and not ((record and record.settings.hub) or order.default_hub or order.given.get("hub")):
+        loss = "This run has no Hub repo, and a restart of the Space wipes its disk."
+        notes.append(markup.note(f"{loss} Add a write token as the secret HF_TOKEN to keep it.", "warning"))
+    if note and note.problem and lock.holder(desk.run):
+        notes.append(markup.note(f"The Hub is behind; training goes on. {note.problem}", "warning"))
+    return notes

@@ -1,0 +1,115 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import pytest
+import torch
+from huggingface_hub import HfFileSystem
+from hypothesis import HealthCheck, settings
+
+from nanogpt.data.tokenizer import trained_tokenizer
+from nanogpt.store import mirror
+from tests import HUB, outer_environment
+from tests.loopback.hub import OWNER_TOKEN
+from tests.runs import sample_text
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, suppress_health_check=HealthCheck)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="Run the quota trial and the fault campaign at full length.")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("no CUDA device")
+
+
+def skip_outside_ci(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+@pytest.fixture(scope="session")
+def ranked_files():
+    """A BPE in the form of GPT-2's two files, learnt from the sample."""
+    model = json.loads(trained_tokenizer([sample_text()], 4200).files["tokenizer.json"])["model"]
+    vocabulary = model["vocab"] | {"<|endoftext|>": len(model["vocab"])}
+    merges = "#version: 0.2\n" + "".join(f"{left} {right}\n" for left, right in model["merges"])
+    return {"vocab.json": json.dumps(vocabulary).encode(), "merges.txt": merges.encode()}
+
+
+@pytest.fixture(autouse=True)
+def hub(ranked_files, tmp_path, monkeypatch):
+    """Every test gets an empty home, and a Hub with only a tokenizer on it."""
+    HUB.reset()
+    HUB.add("openai-community/gpt2", ranked_files)
+    HfFileSystem.clear_instance_cache()
+    monkeypatch.setenv("NANOGPT_HOME", str(tmp_path / "home"))
+    monkeypatch.setattr(mirror, "RETRY_WAITS", (0.01,) * 5)
+    yield HUB
+    shutil.rmtree(Path(os.environ["HF_HOME"]) / "hub", ignore_errors=True)
+
+
+@pytest.fixture
+def home(tmp_path):
+    return tmp_path / "home"
+
+
+@pytest.fixture
+def token(monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", OWNER_TOKEN)
+    return OWNER_TOKEN
+
+
+@pytest.fixture
+def real_model(hub):
+    """Copies a model from the real Hub to the loopback one, and gives its folder."""
+
+    def fetch(name, patterns=("*.json", "merges.txt", "model.safetensors")):
+        code = f"import huggingface_hub as h; print(h.snapshot_download({name!r}, allow_patterns={list(patterns)}))"
+        result = subprocess.run([sys.executable, "-c", code], env=outer_environment(), capture_output=True, text=True)
+        if result.returncode:
+            skip_outside_ci(f"{name} cannot be downloaded")
+        folder = Path(result.stdout.strip())
+        hub.add(name, {path.name: path.read_bytes() for pattern in patterns for path in folder.glob(pattern)})
+        return folder
+
+    return fetch
+
+
+@pytest.fixture
+def launch(tmp_path):
+    """Starts app.py, on a loopback ZeroGPU if given a scheduler."""
+    from tests.loopback.space import Space
+
+    with ExitStack() as stack:
+
+        def start(scheduler=None, **options):
+            space = stack.enter_context(closing(Space(tmp_path / "app.log", scheduler, **options)))
+            if scheduler:
+                stack.enter_context(closing(scheduler))
+            return space
+
+        yield start
+        if (tmp_path / "app.log").exists():
+            print((tmp_path / "app.log").read_text()[-5000:])
+
+
+@pytest.fixture
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    names = ("chromium", "chromium-browser", "google-chrome")
+    path = os.environ.get("CHROMIUM") or next(filter(None, map(shutil.which, names)), None)
+    if path is None:
+        skip_outside_ci("Chromium is not on PATH, and CHROMIUM is not set")
+    quiet = ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+    throttling = ["--disable-background-timer-throttling", "--disable-backgrounding-occluded-windows"]
+    with sync_playwright() as playwright:
+        ignored = [*throttling, "--disable-renderer-backgrounding"]  # a hidden tab must behave as a user's does
+        yield playwright.chromium.launch(executable_path=path, args=quiet, ignore_default_args=ignored)

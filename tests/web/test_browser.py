@@ -1,0 +1,167 @@
+import json
+import shutil
+import signal
+import zipfile
+
+import pytest
+from playwright.sync_api import expect
+from transformers import pipeline
+
+from nanogpt.store.run import Run
+from tests.loopback.scheduler import Scheduler
+from tests.loopback.space import HOSTED
+from tests.runs import add_fineweb, documents, latest, rows, sample_text, trained, wait_until
+from tests.web.tabs import button, expect_state, go_to, open_tab, set_slider
+
+pytestmark = [pytest.mark.slow, pytest.mark.browser]
+
+
+def test_start_stop_wipe_restart_goes_on_from_the_hub(browser, launch, hub, token, home):
+    add_fineweb(hub, documents(1200, words=300), group=50)
+    scheduler = Scheduler()
+    space = launch(scheduler, NANOGPT_PRESET="tiny", NANOGPT_STEPS="5000", **HOSTED)
+    page = open_tab(browser, space, "owner")
+    set_slider(page, 10)
+    expect(page.get_by_text("Raise the slider")).to_be_visible()
+    assert not scheduler.grants
+    workers = set()
+    scheduler.on_worker = lambda grant: workers.add(grant.pid)
+    button(page, "Start").click()
+    wait_until(lambda: space.status()["step"] >= 30, 300)
+    set_slider(page, 500)
+    wait_until(lambda: (status := space.status())["live_step"] > status["step"] + 12)
+    button(page, "Stop").click()
+    expect_state(page, "paused")
+
+    stopped = space.status()
+    assert len(workers) >= 4 and space.process.pid not in workers
+    assert latest("default").record.execution.compile
+    assert stopped["step"] == stopped["hub_step"] == len(rows("default")) < 500
+    assert hub.model("owner/nanogpt-default").private
+    expect(page.locator("#figures")).to_contain_text(f"step {stopped['step']}")
+    expect(page.locator("#chart canvas, #chart svg.marks")).to_be_visible()
+    assert page.get_by_role("link", name="on the Hub").get_attribute("href") == f"{hub.url}/owner/nanogpt-default"
+
+    space.kill()
+    shutil.rmtree(home)
+    space.launch()
+    page.reload()
+    expect(page.locator("#figures")).to_contain_text(f"step {stopped['step']}")
+    set_slider(page, 10)
+    button(page, "Start").click()
+    wait_until(lambda: space.status()["step"] > stopped["step"])
+    space.process.send_signal(signal.SIGTERM)
+    assert space.process.wait(60) == 0
+    record = latest("default").record
+    assert [row["step"] for row in rows("default")] == list(range(1, record.step + 1))
+    assert record.data.train.hub.repo == "HuggingFaceFW/fineweb-edu"
+    assert json.loads(hub.model("owner/nanogpt-default").files["run.json"])["step"] == record.step
+    assert token not in space.log.read_text() + page.content() + Run.named("default").log_tail(10**6)
+
+
+def test_one_click_outlives_many_tokens_in_a_hidden_tab(browser, launch):
+    trained("default", steps=10**6, until=0)
+    scheduler = Scheduler()
+    space = launch(scheduler, token_life=2)
+    page = open_tab(browser, space)
+    set_slider(page, 50)
+    button(page, "Start").click()
+    # Headless Chromium shows every tab, so hide this one as its scripts would see it: no frames are drawn.
+    page.evaluate("""() => {
+        Object.defineProperty(document, "visibilityState", {value: "hidden"});
+        Object.defineProperty(document, "hidden", {value: true});
+        window.requestAnimationFrame = () => 0;
+        document.dispatchEvent(new Event("visibilitychange"));
+    }""")
+    wait_until(lambda: scheduler.grants)
+
+    def tokens_used():
+        assert space.status()["state"] == "running"
+        return len({grant.token for grant in scheduler.grants})
+
+    wait_until(lambda: tokens_used() >= 7, 120)
+
+    second = open_tab(browser, space)
+    expect_state(second, "running")
+    expect(button(second, "Start")).to_be_disabled()
+    page.close()
+    expect_state(second, "paused")
+    expect(button(second, "Start")).to_be_enabled()
+
+
+def test_without_fineweb_one_click_trains_on_the_sample(browser, launch):
+    space = launch(NANOGPT_STEPS="12")
+    page = open_tab(browser, space)
+    expect(page.locator("#summary")).to_contain_text("FineWeb-Edu cannot be read from here")
+    expect(page.get_by_label("The built-in sample")).to_be_checked()
+    button(page, "Start").focus()
+    page.keyboard.press("Enter")
+    expect_state(page, "finished")
+    assert latest("default").record.data.train.is_sample
+    assert rows("default")[-1]["loss"] < rows("default")[0]["loss"] - 1
+    expect(page.get_by_label("The built-in sample")).to_be_hidden()
+
+
+def test_from_an_upload_to_a_model_in_transformers(browser, launch, hub, token, home, tmp_path):
+    hostile = '<img src=x onerror="window.hacked=1"> **bold** '
+    (tmp_path / "my text.txt").write_text(hostile + sample_text()[:60_000], encoding="utf-16")
+    space = launch(Scheduler(), **HOSTED)
+    page = open_tab(browser, space, "owner", viewport={"width": 390, "height": 800}, color_scheme="dark")
+    go_to(page, "New run")
+    page.get_by_label("Name").fill("mine")
+    page.get_by_label("Your files").check()
+    page.locator("input[type=file]").set_input_files(tmp_path / "my text.txt")
+    expect(page.locator(".file-preview")).to_be_visible()
+    page.get_by_text("Other settings").click()
+    settings = f"preset=tiny\nsteps=90000\ncontext=64\ncompile=false\nsample_prompt={hostile}"
+    page.get_by_label("KEY=VALUE").fill(settings)
+    button(page, "Show the plan").click()
+    for words in ("Parameters", "Passes over the data", "Days of free quota", "repeats the data", hostile.strip()):
+        expect(page.locator("#plan")).to_contain_text(words)
+    assert not space.scheduler.grants
+
+    button(page, "Create the run").click()
+    expect(page.locator("h2.run")).to_contain_text("mine")
+    set_slider(page, 10)
+    button(page, "Start").click()
+    expect(page.locator("#samples")).to_contain_text(hostile.strip())
+    go_to(page, "Playground")  # while it trains
+    page.get_by_label("Prompt").fill("Café <b>")
+    button(page, "Generate").click()
+    wait_until(lambda: len(page.locator("#output textarea").input_value()) > len("Café <b>"))
+    assert page.locator("#output textarea").input_value().startswith("Café <b>")
+    go_to(page, "Train")
+    button(page, "Stop").click()
+    expect_state(page, "paused")
+    assert page.evaluate("window.hacked") is None
+    assert page.evaluate("document.documentElement.scrollWidth <= window.innerWidth")
+
+    go_to(page, "Download")
+    for name, target in (("the model", "model.zip"), ("the whole run", "run.zip"), ("GGUF", "model.gguf")):
+        with page.expect_download() as download:
+            page.get_by_role("link", name=f"Download {name}").click()
+        download.value.save_as(tmp_path / target)
+    zipfile.ZipFile(tmp_path / "model.zip").extractall(tmp_path / "model")
+    generate = pipeline("text-generation", model=str(tmp_path / "model" / "mine"), device="cpu")
+    assert generate("The", max_new_tokens=5)[0]["generated_text"].startswith("The")
+    assert (tmp_path / "model.gguf").read_bytes()[:4] == b"GGUF"
+
+    step = latest("mine").record.step
+    space.kill()
+    shutil.rmtree(home)
+    space.launch()
+    page.reload()
+    go_to(page, "Runs")
+    expect(page.locator("#runs")).to_contain_text("owner/nanogpt-mine")
+    page.get_by_label("Run or Hub repo").fill("owner/nanogpt-mine")
+    page.keyboard.press("Enter")
+    button(page, "Open").click()
+    expect(page.locator("#figures")).to_contain_text(f"step {step}")
+    set_slider(page, 10)
+    button(page, "Start").click()
+    wait_until(lambda: latest("mine").record.step > step)
+
+    space.kill()
+    shutil.rmtree(home)
+    zipfile.ZipFile(tmp_path / "run.zip").extractall(home)
+    assert trained("mine", until=step + 1, hub=None).record.step == step + 1
