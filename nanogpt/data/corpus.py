@@ -117,7 +117,8 @@ class Corpus:
             write_shard(pieces, copy, source.name)
 
     def blocks(self, shard: int) -> list[Block]:
-        return [Block(shard, number) for number in range(len(self.shard(shard).rows))]
+        known = None if self.copy else self.source.files[shard].blocks
+        return [Block(shard, number) for number in range(known or len(self.shard(shard).rows))]
 
     def read(self, block: Block) -> list[Piece]:
         with self._reading(block.shard):

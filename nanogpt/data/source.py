@@ -22,6 +22,7 @@ class File(Value):
     size: int
     digest: str = ""  # of a local file's content; a Hub file is pinned by its repo's revision
     modified: int = 0  # ns; while it and the size stand, the file is not hashed again
+    blocks: int | None = None  # if known, a resume need not fetch this file's footer to know the order
 
     @classmethod
     def local(cls, path: Path) -> "File":

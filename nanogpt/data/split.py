@@ -1,6 +1,7 @@
 """Sets validation text aside, and measures what is left to train on."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -39,6 +40,12 @@ class Survey:
         self._scale = sum(sum(corpus.shard(shard).rows) for shard in shards) / band_share / len(self.pieces)
         self._is_countable = band_share == 1 and len(self.blocks) <= _COUNTED_BLOCKS
         self.bytes = round(self._scale * _size(self.pieces))
+
+    def counted_source(self) -> Source:
+        """The source, with the number of blocks in each file that was looked at."""
+        source, counts = self.corpus.source, Counter(block.shard for block in self.blocks)
+        files = (file.model_copy(update={"blocks": counts.get(shard)}) for shard, file in enumerate(source.files))
+        return source if self.corpus.copy else source.model_copy(update={"files": tuple(files)})
 
     def hold_out(self, share: float) -> tuple[Span, ...]:
         """Whole documents from each sampled block or, if the documents are too long for that, the tail."""

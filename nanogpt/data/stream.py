@@ -60,6 +60,7 @@ def token_stream(
     lead = skip % row  # a cursor always stands at a row's start
     with ThreadPoolExecutor(WINDOW_BLOCKS) as pool:
         for cursor, blocks in windows(corpus, seed, start):
+            list(pool.map(corpus.shard, {block.shard for block in blocks}))  # or each block would fetch the footer
             key = (seed, *cursor[:3])
             together = [tokens for block in pool.map(documents, blocks) for tokens in block]
             tokens = np.concatenate([np.empty(0, tokenizer.dtype), *shuffled(together, *key)])

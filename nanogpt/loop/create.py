@@ -93,7 +93,7 @@ def draft(given: Given, lender: Lender, folder: Path, notify: Notify, uploads: S
         total_steps=plan.total_steps,
         length_is_fixed=settings.budget is None,
         data=Data(
-            train=train,
+            train=survey.counted_source(),
             validation=validation,
             held_out=held_out,
             validation_digest=digest(folder / VALIDATION_FILE),

@@ -31,8 +31,8 @@ class StockModel(LanguageModel):
         return (self.train_loss if self.training else _loss)(self.stock, inputs, targets)
 
     def next_logits(self, tokens: Tensor, cache: Any = None) -> tuple[Tensor, Any]:
-        output = self.stock(tokens, past_key_values=cache, use_cache=True)
-        return output.logits[:, -1].float(), output.past_key_values
+        output = self.stock(tokens, cache=cache, use_cache=True)
+        return output.logits[:, -1].float(), output.cache
 
     def compile_training(self, compiler: Compiler) -> None:
         self.train_loss = compiler(_loss)

@@ -15,7 +15,7 @@ if os.environ.get("SPACES_ZERO_GPU"):
     torch.version.cuda = cuda or "13.0"
     if not hasattr(torch._C, "_cuda_init"):
         torch._C._cuda_init = lambda: None
-        torch.cuda._is_in_bad_fork = lambda: False
+        torch.cuda._is_in_bad_fork = bool  # False, and can be pickled
     import spaces.zero
 
     torch.version.cuda = cuda

@@ -1,0 +1,20 @@
+import pytest
+
+from nanogpt.bench.race import steps_to_reach
+from nanogpt.bench.report import lines
+from tests.runs import cli_json, flags
+
+
+def test_steps_to_reach_interpolates_and_never_extrapolates():
+    curve = {100: 3.0, 400: 2.0}
+    assert steps_to_reach(curve, 2.5) == pytest.approx(200)
+    assert steps_to_reach(curve, 1.9) is None and steps_to_reach(curve, 3.1) is None
+
+
+@pytest.mark.slow
+def test_bench_reports_every_part():
+    results = cli_json("bench", "--no-compile", "--seconds=0.3", "--chunk-seconds=2", "--rounds=1", *flags())
+    assert set(results["speed"]) == {"ours", "gpt2", "nanochat"} and len(results["quality"]["gpt2"]["by_rate"]) == 3
+    assert 0 < results["chunk"]["step_share"]["median"] < 1 and results["memory"].keys() == {"ours", "nanochat"}
+    table = "\n".join(lines(results))
+    assert all(words in table for words in ("tokens a second", "bits per byte", "peak memory", "restore", "tokenise"))

@@ -1,0 +1,41 @@
+import os
+
+import pytest
+
+from tests.runs import ROOT, cli
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("token")]
+SPACE_PYTHON = os.environ.get("TEST_SPACE_PYTHON")  # an environment built as the platform builds one
+
+
+def test_a_dry_run_shows_everything_and_changes_nothing(hub, token):
+    result = cli("deploy", "owner/gpt", "--dry-run", "--preset=tiny")
+    assert all(words in result.stdout for words in ("zero-a10g", "app.py", "NANOGPT_PRESET=tiny", "owner/nanogpt-gpt"))
+    assert not [line for line in hub.calls if line.startswith("POST")] and token not in result.stdout
+
+
+def test_what_is_deployed_starts_and_trains(hub, launch, token, tmp_path):
+    from tests.loopback.scheduler import Scheduler
+    from tests.loopback.space import HOSTED
+
+    assert "No token was stored" in cli("deploy", "owner/gpt", "--preset=tiny", "--data=sample", "--steps=3").stderr
+    repo = hub.repos["space", "owner/gpt"]
+    assert not repo.secrets and repo.hardware == "zero-a10g" and hub.model("owner/nanogpt-gpt").private
+    repo.commit(repo.files | {"nanogpt/old.py": b"", "notes.txt": b""})
+    cli("deploy", "owner/gpt", "--store-token")
+    assert repo.secrets == {"HF_TOKEN": token} and "nanogpt/old.py" not in repo.files and "notes.txt" in repo.files
+    assert repo.card["hf_oauth"] and repo.files["requirements.txt"] == (ROOT / "requirements.txt").read_bytes()
+
+    for name, content in repo.files.items():
+        (tmp_path / "space" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "space" / name).write_bytes(content)
+    space = launch(Scheduler(), app=tmp_path / "space" / "app.py", python=SPACE_PYTHON, **HOSTED, **repo.variables)
+    status = space.client(token).predict(10, api_name="/train")
+    assert (status["state"], status["hub_repo"], status["hub_step"]) == ("finished", "owner/nanogpt-gpt", 3)
+
+
+def test_refusals_leave_nothing_half_made(hub):
+    hub.may_host_zerogpu = False
+    assert "needs a verified account" in cli("deploy", "owner/gpt", ok=False).stderr and len(hub.repos) == 1
+    hub.add("owner/other", {"app.py": b"mine"}, "space")
+    assert "another app" in cli("deploy", "owner/other", ok=False).stderr

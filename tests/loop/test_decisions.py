@@ -1,0 +1,68 @@
+import math
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from nanogpt.loop import booking
+from nanogpt.loop.allowance import Allowance
+from nanogpt.loop.booking import Cost, book
+from nanogpt.loop.events import Ended
+from nanogpt.loop.plan import sized_settings
+from nanogpt.loop.refusals import Answer, Refusal
+from nanogpt.store.record import descends
+
+costs = st.builds(Cost, st.floats(0.002, 3), st.floats(0.1, 4), st.floats(0.5, 3))
+
+
+@given(costs, st.integers(1, 10**6), st.floats(-50, 400), st.sampled_from([0, 90]))
+def test_a_booking_keeps_to_its_limit_and_holds_a_step(cost, steps, limit, allowance):
+    if booked := book(steps, cost, allowance=allowance, limit=limit):
+        assert cost.seconds_for(1) <= booked.seconds <= limit and booked.seconds == int(booked.seconds)
+        assert 1 <= booked.steps <= steps
+    else:
+        assert limit < cost.seconds_for(1) + 1
+
+
+@given(costs)
+def test_the_slider_reaches_two_minutes_and_its_default_draws_no_warning(cost):
+    default, most = booking.slider_range(cost)
+    assert 10 <= default <= most and most * cost.step >= 118
+    assert booking.waste_warning(default, cost, 10**9) is None
+    assert booking.waste_warning(10, cost, 10**9) and not booking.waste_warning(10, cost, 80)
+
+
+def test_seconds_left_are_divided_by_the_duration_factor():
+    told = Allowance(300, 1.5).after_refusal(Refusal(Answer.BOOK_WHAT_IS_LEFT, "", 30, 600), booked=70)
+    assert told.limit == 20
+    assert told.after_chunk(29, progressed=True).used_up().message.endswith("Start again in 10 min.")
+
+
+@pytest.mark.parametrize("answer", Answer)
+def test_no_refusal_is_answered_for_ever(answer):
+    allowance, cost = Allowance(300), Cost(0.1, 1, 1)
+    for _ in range(300):
+        booked = book(600, cost, allowance=0, limit=allowance.limit)
+        allowance = allowance.after_refusal(Refusal(answer, "", 10**6), booked.seconds) if booked else allowance.used_up()
+        if isinstance(allowance, Ended):
+            return
+    pytest.fail("it never ended")
+
+
+@pytest.mark.parametrize(
+    ("budget", "kind", "preset"), [("5m", "gpu", "small"), ("40m", "gpu", "medium"), ("10h", "gpu", "large"), ("5m", "cpu", "tiny")]
+)
+def test_the_size_follows_from_the_budget_and_the_device(budget, kind, preset):
+    assert sized_settings({"budget": budget}, kind).preset == preset
+
+
+def test_a_first_click_is_planned_to_finish_in_a_free_day():
+    settings = sized_settings({}, "gpu", borrowed=True)
+    assert settings.preset == "small" and settings.budget <= 0.8 * booking.FREE_SECONDS
+    assert sized_settings({"steps": 7}, "gpu", borrowed=True).budget is None
+    assert math.ceil(settings.budget / 60) + 2 < booking.FREE_CALLS
+
+
+def test_lineage():
+    assert descends({"a": 2, "b": 1}, {"a": 2}) and descends({"a": 2}, {"a": 2})
+    assert not descends({"a": 2, "b": 9}, {"a": 3}) and not descends({"a": 3}, {"a": 2, "b": 9})

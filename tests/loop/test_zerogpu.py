@@ -1,0 +1,178 @@
+"""The unmodified app under the real `spaces` package, driven through its API."""
+
+import json
+import random
+import shutil
+import threading
+import time
+from contextlib import suppress
+
+import pytest
+
+from nanogpt.store.run import Run
+from nanogpt.train.request import Report
+from tests.loopback.hub import Fault
+from tests.loopback.scheduler import ERRORS, Scheduler
+from tests.runs import cli, latest, rows, trained, wait_until, weights
+
+pytestmark = pytest.mark.slow
+QUICK_RETRIES = {f"nanogpt.{module}.RETRY_WAITS": [0.05] * 5 for module in ("loop.chunks", "store.mirror")}
+
+
+def start(space, steps_per_request=None, cap=None):
+    """One Start, through all its hand-overs."""
+    client = space.client()
+    while (status := client.predict(steps_per_request, cap, api_name="/train"))["state"] == "running":
+        pass
+    return status
+
+
+@pytest.mark.parametrize("factor", [1.0, 1.5])
+def test_one_start_spends_the_quota_and_no_chunk_is_killed(launch, factor, request):
+    is_full = request.config.getoption("--full")
+    quota, scale = (300, {}) if is_full else (60, {"nanogpt.loop.chunks.CHUNK_SECONDS": 12, "nanogpt.loop.booking.FIRST_CHUNK_SECONDS": 3})
+    if not is_full:
+        trained("default", steps=10**7, until=2)
+    scheduler = Scheduler(quota, calls=8, factor=factor)
+    space = launch(scheduler, constants=scale, NANOGPT_DATA="sample", NANOGPT_STEPS=str(10**7), **{"NANOGPT_PRESET": "tiny"})
+    status = start(space)
+    print(f"held {scheduler.held:.1f} of {quota} s in {len(scheduler.grants)} calls, {status['step_seconds']:.1f} in steps")
+    assert 0.9 * quota <= scheduler.held <= quota and not any(grant.killed_at_deadline for grant in scheduler.grants)
+    assert status["step"] == len(rows("default"))
+    if (is_full, factor) != (True, 1.0):  # there the quota and the cap are the same 300 s
+        assert status["state"] == "out_of_quota" and "Start again in 6 h 10 min" in status["message"]
+
+
+def test_each_platform_error_gets_its_own_answer(launch):
+    trained("default", steps=10**6, until=2)
+    scheduler = Scheduler(longest=40, reuses_workers=True)
+    space = launch(scheduler, constants=QUICK_RETRIES)
+
+    def attempt(errors, more_steps=20):
+        scheduler.errors[:], calls = errors, len(scheduler.grants)
+        scheduler.calls = calls + more_steps // 10
+        return start(space, 10), len(scheduler.grants) - calls
+
+    status, calls = attempt(["no gpu", "queue timeout", "broken", "expired", "illegal duration"])
+    assert (status["state"], status["step"], calls) == ("out_of_quota", 22, 2) and "requests are used up" in status["message"]
+    for errors, state, words in (
+        (["no gpu"] * 6, "failed", "No GPU was free. That was attempt 6"),
+        (["expired"] * 4, "failed", "expired"),
+        (["pending credits"], "out_of_quota", "credit"),
+    ):
+        status, calls = attempt(errors)
+        assert (status["state"], calls) == (state, 0) and words in status["message"]
+
+    scheduler.lost_releases = 2
+    assert attempt([])[0]["step"] == 42  # both chunks saved, and count
+
+    scheduler.reuses_workers, scheduler.on_worker = False, scheduler.kill
+    status, calls = attempt([], more_steps=100)
+    assert (status["state"], calls) == ("failed", 2) and "Two chunks in a row" in status["message"]
+
+    scheduler.on_worker = lambda grant: (Run.named("default").data / "validation.safetensors").unlink()
+    status, calls = attempt([], more_steps=100)
+    assert (status["state"], calls) == ("failed", 1) and "validation.safetensors" in status["message"]
+
+
+def test_a_killed_compile_goes_on_eagerly(launch, tmp_path):
+    trained("default", steps=20, until=0, compile=True)
+    scheduler, run = Scheduler(), Run.named("default")
+    space = launch(scheduler, TORCHINDUCTOR_CACHE_DIR=str(tmp_path / "cold"))
+    job = space.client().submit(10, None, api_name="/train")
+    wait_until(lambda: (report := run.read(Report)) and report.phase == "compile")
+    scheduler.kill(scheduler.grants[0])
+    assert job.result()["state"] == "finished" and "goes on eagerly" in run.log_tail(2000)
+    assert scheduler.grants[0].booked > 90 > scheduler.grants[-1].booked
+
+
+def test_drive_hands_over_and_keeps_to_its_cap(launch, token):
+    from tests.loopback.space import HOSTED
+
+    trained("default", steps=10**6, until=2)
+    scheduler = Scheduler()
+    space = launch(scheduler, token_life=3, **HOSTED)
+    status = json.loads(cli("drive", space.url, "--max-gpu-time=12s", "--steps-per-request=100", "--json").stdout)
+    assert status["state"] == "paused" and status["hub_step"] == status["step"] > 2
+    assert 8 < scheduler.held <= 12 and len({grant.token for grant in scheduler.grants}) >= 3
+
+
+def test_no_fault_loses_or_repeats_a_step(launch, hub, home, token, request):
+    count, dice = 200 if request.config.getoption("--full") else 16, random.Random(0)
+    given = {"steps": 150 * count, "dropout": 0.1, "sample_every": 10**6}
+    trained("default", until=0, hub="owner/run", **given)
+    scheduler, run = Scheduler(), Run.named("default")
+    space = launch(scheduler, constants=QUICK_RETRIES | {"nanogpt.store.mirror.PUSH_INTERVAL": 0.3}, NANOGPT_HUB_REPO="owner/run")
+    is_over = threading.Event()
+
+    def keep_starting():
+        while not is_over.wait(0.1):
+            with suppress(Exception):  # the app is killed under it
+                client = space.client()
+                job = client.submit(15, None, api_name="/train")
+                process = space.process
+                while not job.done() and process.poll() is None:
+                    time.sleep(0.05)
+                client.close()
+
+    def at_phase(*phases):
+        last = run.read(Report)
+        while not ((now := run.read(Report)) and now != last and not now.ended and now.phase in phases):
+            assert time.monotonic() < deadline, run.log_tail(2000)
+            time.sleep(0.001)
+
+    def kill_parent(moment, wipe=False):
+        moment()
+        saved = latest("default")
+        space.kill()
+        if wipe:
+            scheduler.kill(scheduler.grants[-1])
+            time.sleep(0.2)
+            shutil.rmtree(home / "default")
+        space.launch()
+        assert wipe or latest("default").record.step >= saved.record.step
+
+    def upload():
+        seen = len(hub.calls)
+        wait_until(lambda: any("/preupload/" in line for line in hub.calls[seen:]))
+
+    def hub_fault(code, lands=False):
+        hub.faults.append(fault := Fault("POST .*/commit/" if lands else dice.choice(["/api/", "POST .*/commit/"]), code, lands=lands))
+        wait_until(lambda: not fault.times)
+
+    def scheduler_error(name):
+        scheduler.errors.append(name)
+        wait_until(lambda: not scheduler.errors)
+
+    def lose_reply():
+        scheduler.lost_releases = 1
+        wait_until(lambda: not scheduler.lost_releases)
+
+    faults = [
+        lambda: (time.sleep(dice.random()), scheduler.kill(scheduler.grants[-1])),
+        lambda: (at_phase("steps"), scheduler.kill(scheduler.grants[-1])),
+        lambda: (at_phase("save"), time.sleep(dice.random() / 50), scheduler.kill(scheduler.grants[-1])),
+        lambda: kill_parent(dice.choice([lambda: at_phase("save"), lambda: at_phase("steps"), lambda: time.sleep(dice.random())])),
+        lambda: kill_parent(upload, wipe=dice.random() < 0.5),
+        *(lambda code=code: hub_fault(code, lands=code == 504) for code in (429, 500, 504)),
+        *(lambda name=name: scheduler_error(name) for name in ERRORS if name != "little left"),
+        lose_reply,
+    ]
+    assert len(faults) == 16
+    driver = threading.Thread(target=keep_starting, daemon=True)
+    driver.start()
+    wait_until(lambda: scheduler.grants)
+    for _ in range(-(-count // len(faults))):
+        for fault in dice.sample(faults, len(faults)):
+            deadline = time.monotonic() + 60
+            fault()
+    is_over.set()
+    wait_until(lambda: space.client().predict(api_name="/stop")["state"] != "running" and not driver.is_alive())
+    step = latest("default").record.step
+    print(f"{len(space.groups) - 1} restarts, {len(scheduler.grants)} calls, {step} steps")
+
+    trained("default", until=step + 1)
+    trained("expected", until=step + 1, **given)
+    assert weights("default") == weights("expected") and step > 2 * count
+    assert [(row["step"], row["loss"]) for row in rows("default")] == [(row["step"], row["loss"]) for row in rows("expected")]
+    assert hub.model("owner/run").files["model.safetensors"] == (latest("default").folder / "model.safetensors").read_bytes()

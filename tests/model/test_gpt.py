@@ -1,0 +1,97 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from nanogpt.config.presets import PRESETS, new_settings
+from nanogpt.model import loss
+from nanogpt.model.folder import config_for
+from nanogpt.model.gpt import GPT, Shape, initial_weights
+from nanogpt.model.sampling import Sampling, choose, generate
+from nanogpt.train.compiler import compiler
+from nanogpt.train.estimates import count_parameters
+
+
+def both(kv_heads=4):
+    """Ours and the stock class, with the same weights, large enough to reach the soft cap."""
+    shape = Shape(vocab_size=300, context=24, depth=2, width=32, mlp_width=48, heads=4, kv_heads=kv_heads)
+    torch.manual_seed(0)
+    weights = {name: torch.randn_like(x) * (1.5 if "head" in name else 0.2) for name, x in initial_weights(shape, 0).items()}
+    stock = AutoModelForCausalLM.from_config(AutoConfig.for_model(**shape.to_config(), pad_token_id=None))
+    stock.load_state_dict(weights)
+    return GPT(shape, weights), stock
+
+
+@pytest.mark.parametrize("kv_heads", [4, 2, 1])
+def test_logits_agree_with_transformers(kv_heads):
+    ours, stock = both(kv_heads)
+    tokens = torch.randint(300, (3, 24))
+    torch.testing.assert_close(ours.logits(ours.model(tokens)), stock(tokens).logits, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_tiled_loss_and_gradients_agree_with_transformers(compiled, monkeypatch):
+    monkeypatch.setattr(loss, "CPU_TILE_LOGITS", 1)
+    monkeypatch.setattr(loss, "MIN_TILE_ROWS", 24)
+    ours, stock = both(kv_heads=2)
+    if compiled:
+        ours.compile_training(compiler())
+    inputs, targets = torch.randint(300, (2, 3, 24))
+    mine = ours(inputs, targets) / 72
+    theirs = F.cross_entropy(stock(inputs).logits.flatten(0, 1), targets.flatten())
+    (mine + theirs).backward()
+    torch.testing.assert_close(mine, theirs)
+    for name, parameter in stock.named_parameters():
+        torch.testing.assert_close(ours.get_parameter(name).grad, parameter.grad, atol=2e-5, rtol=1e-3)
+    with torch.no_grad():
+        torch.testing.assert_close(ours.eval()(inputs, targets) / 72, theirs)
+
+
+def test_bf16_gradients_point_as_fp32_ones_do():
+    inputs, targets = torch.randint(300, (2, 3, 24), generator=torch.Generator().manual_seed(1))
+    gradients = []
+    for is_mixed in (False, True):
+        model, _ = both()
+        with torch.autocast("cpu", torch.bfloat16, enabled=is_mixed):
+            total = model(inputs, targets)
+        total.backward()
+        gradients.append(torch.cat([parameter.grad.flatten() for parameter in model.parameters()]))
+    assert 0.99 < F.cosine_similarity(*gradients, dim=0) and not torch.equal(*gradients)
+
+
+@given(st.integers(1, 5000), st.integers(257, 300_000), st.sampled_from(["cpu", "cuda"]))
+def test_tiles_are_equal_and_bounded(tokens, vocabulary, device):
+    rows = loss.tile_rows(tokens, vocabulary, device)
+    assert tokens % rows == 0
+    assert rows <= loss.MIN_TILE_ROWS or rows * vocabulary <= (loss.GPU_TILE_LOGITS if device == "cuda" else 2**20)
+
+
+def test_a_gpu_gets_large_tiles():
+    assert loss.tile_rows(65_536, 8192, "cuda") == 32_768
+
+
+def test_cached_greedy_text_is_that_of_transformers():
+    ours, stock = both(kv_heads=2)
+    expected = stock.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=20, do_sample=False, eos_token_id=None)
+    ids = list(generate(ours.eval(), [5, 6, 7], Sampling(60, temperature=0), context=24, vocabulary=300, stop=-1))
+    assert ids[:20] == expected[0, 3:].tolist()
+    assert len(ids) == 60  # past the context
+
+
+@pytest.mark.parametrize(
+    ("sampling", "possible"),
+    [(Sampling(temperature=1), {0, 1, 2, 3}), (Sampling(temperature=1, top_k=3), {1, 2, 3}), (Sampling(1, 1, 0, 0.6), {2, 3})],
+)
+def test_top_k_and_top_p_keep_the_likeliest(sampling, possible):
+    logits, dice = torch.tensor([0.1, 0.2, 0.3, 0.4]).log(), torch.Generator().manual_seed(0)
+    assert {choose(logits, sampling, dice) for _ in range(300)} == possible
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_parameters_are_counted_as_transformers_does(preset):
+    settings = new_settings({"preset": preset})
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config_for(settings)))
+    assert count_parameters(settings) == model.num_parameters()

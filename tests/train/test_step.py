@@ -1,0 +1,143 @@
+import copy
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from nanogpt.config.presets import new_settings
+from nanogpt.model.folder import config_for, new_model
+from nanogpt.store.record import Execution
+from nanogpt.train import schedule
+from nanogpt.train.optimizers import Optimizer
+from nanogpt.train.step import Learner
+from tests.runs import MICRO
+
+CPU = torch.device("cpu")
+
+
+def learner_for(settings, device=CPU, **choices):
+    choices = {"dtype": "fp32", "micro_batch": settings.batch_size, "compile": False} | choices
+    execution = Execution(device="", processes=1, peak_flops=1, **choices)
+    return Learner(new_model(config_for(settings), 0), settings, execution, device)
+
+
+def batches(settings, steps):
+    shape = (steps, settings.batch_size, settings.context + 1)
+    return torch.randint(40, shape, generator=torch.Generator().manual_seed(0))
+
+
+@pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="torch.optim.Muon came with torch 2.9")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_muon_and_adamw_agree_with_torchs(dtype):
+    settings = new_settings(MICRO | {"width": 20, "mlp_width": 50})
+    ours = new_model(config_for(settings), 0)
+    theirs, before = copy.deepcopy(ours), copy.deepcopy(ours)
+    optimizer = Optimizer(ours, settings, CPU, dtype)
+    betas, (embedding, head) = (settings.beta1, settings.beta2), (theirs.model.embed_tokens, theirs.lm_head)
+    references = [
+        torch.optim.Muon(theirs.model.layers.parameters(), settings.lr, settings.weight_decay, settings.momentum),
+        torch.optim.AdamW(embedding.parameters(), settings.embedding_lr, betas, 1e-10, 0),
+        torch.optim.AdamW(head.parameters(), settings.head_lr, betas, 1e-10, 0),
+    ]
+    torch.manual_seed(0)
+    for step in range(4):
+        for mine, other in zip(ours.parameters(), theirs.parameters(), strict=True):
+            other.grad = mine.grad.normal_().clone()
+        optimizer.step(step, 1.0)
+        for reference in references:
+            reference.step()
+    for (name, mine), other, start in zip(ours.named_parameters(), theirs.parameters(), before.parameters(), strict=True):
+        assert (mine - other).norm() / (other - start).norm() < (0.04 if "layers" in name else 1e-5), name
+
+
+def test_adamuons_first_update_is_the_papers():
+    settings = new_settings(MICRO | {"optimizer": "adamuon", "weight_decay": 0})
+    model = new_model(config_for(settings), 0)
+    optimizer = Optimizer(model, settings, CPU, torch.float32)
+    weight = model.model.layers[0].mlp.fc2.weight
+    u, _, v = torch.linalg.svd(weight.grad.normal_(generator=torch.Generator().manual_seed(0)).sign(), full_matrices=False)
+    optimizer.step(0, 1.0)
+    assert weight.square().mean().sqrt().item() == pytest.approx(0.2 * settings.lr, rel=1e-3)
+    assert (weight.sign() == -(u @ v).sign()).float().mean() > 0.9  # the variance is the square, so signs remain
+
+
+def test_classic_tracks_a_plain_pytorch_loop_step_for_step():
+    settings = new_settings({"preset": "classic", "depth": 2, "width": 32, "context": 16, "batch_size": 4, "vocab_size": 300})
+    settings = settings.changed(warmup_steps=5, lr=3e-3, embedding_lr=3e-3, head_lr=3e-3, clip=0.5)
+    learner = learner_for(settings, micro_batch=2)
+    config = transformers.GPT2Config(vocab_size=300, n_positions=16, n_embd=32, n_layer=2, n_head=4)
+    plain = transformers.GPT2LMHeadModel(config).eval()
+    plain.load_state_dict(learner.model.stock.state_dict())
+    groups = [{"params": [x for x in plain.parameters() if (x.ndim > 1) == decays], "weight_decay": 0.1 * decays} for decays in (True, False)]
+    adamw = torch.optim.AdamW(groups, betas=(0.9, 0.95))
+    for step, rows in enumerate(batches(settings, 30)):
+        for group in adamw.param_groups:
+            group["lr"] = 3e-3 * ((step + 1) / 5 if step < 5 else 0.1 + 0.45 * (1 + math.cos(math.pi * (step - 5) / 25)))
+        loss = F.cross_entropy(plain(rows[:, :-1]).logits.flatten(0, 1), rows[:, 1:].flatten())
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(plain.parameters(), 0.5)
+        adamw.step()
+        adamw.zero_grad()
+        ours = learner.step(rows, step, schedule.rate(step, 30, settings))
+        torch.testing.assert_close(ours, torch.stack((loss, norm)), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("given", "rates"),
+    [
+        ({"schedule": "constant", "warmup_steps": 2}, [0.5, 1, 1, 1, 1, 1, 1, 1]),
+        ({"schedule": "linear", "decay_share": 0.5, "lr_floor": 0.2}, [1, 1, 1, 1, 1, 0.8, 0.6, 0.4]),
+        ({"schedule": "cosine", "warmup_steps": 4, "lr_floor": 0}, [0.25, 0.5, 0.75, 1, 1, 0.8536, 0.5, 0.1464]),
+    ],
+)
+def test_schedules(given, rates):
+    assert [schedule.rate(step, 8, new_settings(given)) for step in range(8)] == pytest.approx(rates, abs=1e-4)
+
+
+class OneDevice(TorchDispatchMode):
+    """Rejects what would be a stray CPU tensor, or a wait for the device, on a GPU."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        assert "local_scalar_dense" not in str(function), "a hidden sync"
+        result = function(*args, **(kwargs or {}))
+        devices = {x.device.type for x in tree_leaves((args, kwargs, result)) if isinstance(x, torch.Tensor)}
+        assert devices <= {"meta"}, f"{function} mixes devices"
+        return result
+
+
+@pytest.mark.parametrize("optimizer", ["muon", "adamuon", "adamw"])
+def test_a_step_touches_no_cpu_tensor_and_never_waits(optimizer):
+    settings = new_settings(MICRO | {"optimizer": optimizer, "kv_heads": 1, "dropout": 0.1})
+    learner = learner_for(settings, torch.device("meta"), micro_batch=2)
+    rows = batches(settings, 1)[0].to("meta")
+    with OneDevice():
+        assert learner.step(rows, 0, 1.0).shape == (2,)
+    for mistake in (lambda: rows + torch.tensor(1), lambda: rows.sum().item()):
+        with OneDevice(), pytest.raises(AssertionError):
+            mistake()
+
+
+@pytest.mark.parametrize(("given", "choices"), [({}, {"micro_batch": 1}), ({}, {"dtype": "bf16"}), ({}, {"dtype": "fp16"}), ({"fp8": True}, {})])
+def test_other_ways_to_compute_track_the_plain_one(given, choices):
+    plain = new_settings(MICRO)
+    learners = learner_for(plain), learner_for(plain.changed(**given), **choices)
+    expected, losses = (
+        torch.stack([learner.step(rows, step, 1.0)[0] for step, rows in enumerate(batches(plain, 12))]) for learner in learners
+    )
+    assert losses[-1] < losses[0] - 1 and not torch.equal(*(learner.optimizer.weights for learner in learners))
+    torch.testing.assert_close(losses, expected, atol=1e-4 if "micro_batch" in choices else 0.05, rtol=0)
+
+
+@pytest.mark.slow
+def test_a_new_rate_step_or_chunk_compiles_nothing():
+    settings = new_settings(MICRO | {"depth": 3})
+    rows = batches(settings, 1)[0]
+    learner_for(settings, compile=True).step(rows, 0, 1.0)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert learner_for(settings.changed(lr=0.5), compile=True).step(rows, 7, 0.3).isfinite().all()
+        with pytest.raises(RuntimeError, match="recompile"):
+            learner_for(settings, compile=True, micro_batch=1).step(rows, 0, 1.0)

@@ -1,0 +1,34 @@
+import socket
+
+import pytest
+
+from tests.runs import cli, flags, latest, rows, trained
+
+pytestmark = pytest.mark.slow
+
+
+def torchrun(processes):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    return ["-m", "torch.distributed.run", f"--nproc-per-node={processes}", "--master-addr=127.0.0.1", f"--master-port={port}"]
+
+
+@pytest.fixture(autouse=True)
+def loopback_only(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", socket.if_nameindex()[0][1])
+
+
+def test_a_run_moves_from_one_process_to_two_and_back_and_tracks_one(hub, token):
+    trained("alone", steps=18)
+    trained(steps=18, until=4, hub="owner/run")
+    result = cli("train", "run", "--until-step=14", "--steps-per-request=6", "--set=micro_batch=1", launcher=torchrun(2))
+    assert result.stderr.count("Step 14 is saved to owner/run") == 1
+    assert (latest().record.execution.processes, latest().record.execution.micro_batch) == (2, 1)
+    assert trained().record.cursor == latest("alone").record.cursor
+    for key in ("loss", "grad_norm", "lr"):
+        assert [row[key] for row in rows()] == pytest.approx([row[key] for row in rows("alone")], abs=2e-4)
+
+
+def test_a_batch_that_cannot_be_shared_is_named():
+    result = cli("train", "run", "--data=sample", *flags(batch_size=3), launcher=torchrun(2), ok=False)
+    assert "2 processes cannot share a batch of 3" in result.stderr
