@@ -93,7 +93,12 @@ def documents(count, words=40, seed=0):
 
 def parquet(texts, group=20, column="text"):
     file = io.BytesIO()
-    pq.write_table(pa.table({column: texts, "id": [str(n) for n in range(len(texts))]}), file, row_group_size=group, write_statistics=False)
+    pq.write_table(
+        pa.table({column: texts, "id": [str(n) for n in range(len(texts))]}),
+        file,
+        row_group_size=group,
+        write_statistics=False,
+    )
     return file.getvalue()
 
 

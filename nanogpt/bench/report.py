@@ -10,10 +10,9 @@ _NAMES = {OURS: "ours", GPT2: "(a) GPT-2", NANOCHAT: "(b) NanoChat"}
 
 
 def lines(results: Mapping[str, Any]) -> Iterator[str]:
-    yield (
-        f"{results['preset']} on {results['device']}, {results['dtype']}, {'compiled' if results['compile'] else 'eager'}, "
-        f"torch {results['torch']}, {results['threads']} threads. Matmul peak {units.count(results['peak_flops'])} FLOP/s."
-    )
+    how, peak = "compiled" if results["compile"] else "eager", units.count(results["peak_flops"])
+    yield f"{results['preset']} on {results['device']}, {results['dtype']}, {how}, torch {results['torch']}."
+    yield f"{results['threads']} threads. The fastest matrix multiplication ran at {peak} FLOP/s."
     yield "Figures are medians, with the lowest and highest in brackets."
     if speed := results.get("speed"):
         rows = [

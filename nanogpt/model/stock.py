@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from nanogpt.errors import UserError
-from nanogpt.hub_client import reaching
+from nanogpt.hub_client import hub, reaching
 from nanogpt.model.interface import IGNORED, Compiler, LanguageModel
 
 transformers.logging.set_verbosity_error()
@@ -74,15 +74,14 @@ def pretrained_config(name: str, dropout: float) -> dict[str, Any]:
 
 def pretrained(name: str, rows: int = 0) -> StockModel:
     """A Hub model or a folder, with an embedding of at least `rows` rows."""
-    try:
+    folder = name
+    if not Path(name).is_dir():  # given a repo with only pickles, transformers would ask the Hub to convert them
         with reaching(f"the model {name}"):
-            loaded: Any = AutoModelForCausalLM.from_pretrained(
-                name,
-                dtype=torch.float32,
-                use_safetensors=True,
-                trust_remote_code=False,
-                output_loading_info=True,
-            )
+            folder = str(hub().snapshot_download(name, allow_patterns=["config.json", "model*.safetensors*"]))
+    try:
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            folder, dtype=torch.float32, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+        )
     except (OSError, ValueError) as error:
         raise UserError(f"{name} is no causal model with safetensors weights and no remote code: {error}") from None
     model, found = loaded

@@ -10,7 +10,8 @@ from huggingface_hub import ModelCardData
 
 from nanogpt import units
 from nanogpt.data.source import Source
-from nanogpt.store.metrics import History, Point
+from nanogpt.store.chart import line_chart
+from nanogpt.store.metrics import History
 from nanogpt.store.record import Record
 
 RUN_TAG = "nanogpt-run"  # how a restarted Space finds its owner's runs
@@ -20,7 +21,7 @@ def write(folder: Path, name: str, record: Record, metrics_file: Path) -> list[s
     history = History(metrics_file).refresh()
     files = {
         "README.md": model_card(name, record, history),
-        "loss.svg": loss_curve(history.training.points, history.validation.points),
+        "loss.svg": line_chart("Loss", history.curves, on_white=True),
         "results.json": results(record, history),
     }
     for file, text in files.items():
@@ -48,7 +49,7 @@ def results(record: Record, history: History) -> str:
         **record.model_dump(include=fields | {"held_seconds", "step_seconds", "peak_memory"}),
         "tokens": record.tokens,
         "val_bits_per_byte": record.val_bits_per_byte,
-        "history": {"loss": history.training.points, "val_loss": history.validation.points},
+        "history": history.curves,
         "samples": [{"step": step, "text": text} for step, text in history.samples],
     }
     return json.dumps(summary)
@@ -119,38 +120,3 @@ def _code(text: str) -> str:
 
 def _block(text: str, language: str) -> str:
     return f"{_fence(text, 3)}{language}\n{text}\n{_fence(text, 3)}"
-
-
-def loss_curve(training: list[Point], validation: list[Point]) -> str:
-    left, right, top, bottom = 56, 620, 30, 270
-    points = training + validation or [Point(1, 0)]
-    last = max(step for step, _ in points)
-    low, high = math.floor(min(v for _, v in points)), math.floor(max(v for _, v in points)) + 1
-
-    def at(step: float, loss: float) -> tuple[float, float]:
-        return round(left + (right - left) * step / last, 1), round(
-            bottom - (bottom - top) * (loss - low) / (high - low), 1
-        )
-
-    parts = ['<rect width="640" height="310" fill="white"/>']
-    for quarter in range(5):
-        step, loss = last * quarter / 4, low + (high - low) * quarter / 4
-        x, y = at(step, loss)
-        parts += [
-            f'<path d="M{left} {y}H{right}" stroke="#e5e7eb"/>',
-            f'<text x="{left - 8}" y="{y + 4}" text-anchor="end">{loss:g}</text>',
-            f'<text x="{x}" y="{bottom + 18}" text-anchor="middle">{step:,.0f}</text>',
-        ]
-    for label, curve, colour, x in (
-        ("training", training, "#2563eb", left),
-        ("validation", validation, "#ea580c", 160),
-    ):
-        line = " ".join("{},{}".format(*at(*point)) for point in curve)
-        parts += [
-            f'<polyline points="{line}" fill="none" stroke="{colour}" stroke-width="2"/>',
-            f'<text x="{x}" y="18" fill="{colour}">{label} loss</text>',
-        ]
-    parts += ['<circle cx="{}" cy="{}" r="2.5" fill="#ea580c"/>'.format(*at(*point)) for point in validation]
-    parts.append('<text x="338" y="304" text-anchor="middle">step</text>')
-    frame = 'xmlns="http://www.w3.org/2000/svg" viewBox="0 0 640 310" font-family="sans-serif" font-size="12"'
-    return f"<svg {frame}>{''.join(parts)}</svg>"

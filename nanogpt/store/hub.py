@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+import warnings
 from dataclasses import dataclass
 from enum import Enum, auto
 from pathlib import Path
@@ -15,6 +16,8 @@ from nanogpt.store.checkpoint import ALL_FILES, MANIFEST, RECORD, Checkpoint, Da
 from nanogpt.store.record import VALIDATION_FILE, Record, descends
 from nanogpt.store.run import Run
 from nanogpt.store.status import HubNote
+
+warnings.filterwarnings("ignore", "It seems that you are about to commit a data file")  # we mean to
 
 MAX_COMMITS = 10  # then the history is squashed: each commit keeps a whole checkpoint in storage
 SQUASH_MARK = "SQUASH_HISTORY"

@@ -138,6 +138,10 @@ class History:
                 self._early_samples.append((step, row["sample"]))
 
     @property
+    def curves(self) -> dict[str, list[Point]]:
+        return {"training": self.training.points, "validation": self.validation.points}
+
+    @property
     def samples(self) -> list[tuple[int, str]]:
         """The last few, and earlier ones at growing distances."""
         return sorted({*self._early_samples, *self._samples})

@@ -23,7 +23,7 @@ _FILE_NAMES = {"model": "{}.zip", "run": "{}-run.zip", "gguf": "{}.gguf"}
 
 
 def build_download_tab(desk: Desk, tab: gr.Tab) -> None:
-    offers = gr.HTML(elem_id="downloads", padding=False)
+    offers = gr.HTML(elem_id="downloads")
 
     def on_select(profile: gr.OAuthProfile | None) -> str:
         name, current = desk.run.name, checkpoint.latest(desk.run)

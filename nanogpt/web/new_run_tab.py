@@ -49,7 +49,7 @@ def build_new_run_tab(desk: Desk, tabs: gr.Tabs) -> None:
             gr.Button("Show the plan"),
             gr.Button("Create the run", variant="primary"),
         )
-    plan = gr.HTML(elem_id="plan", padding=False)
+    plan = gr.HTML(elem_id="plan")
     form = [name, source, dataset, files, budget, preset, origin, more]
 
     def order_of(who: str, name: str, source: str, dataset: str, files: Any, *rest: str) -> Order:

@@ -17,7 +17,7 @@ _UPLOAD_LIFE = 6 * 3600  # seconds; a run keeps its own copy
 def build_page(desk: Desk) -> gr.Blocks:
     with gr.Blocks(title="nanogpt", analytics_enabled=False, delete_cache=(3600, _UPLOAD_LIFE)) as page:
         with gr.Row(elem_id="top"):
-            gr.HTML("<h1>nanogpt</h1><p>Train a GPT on borrowed GPU time.</p>", padding=False)
+            gr.HTML("<h1>nanogpt</h1><p>Train a GPT on borrowed GPU time.</p>")
             if access.is_space():  # anywhere else this button needs a token even to be built
                 gr.LoginButton(icon=None, size="sm", scale=0, min_width=200)
         with gr.Tabs() as tabs:

@@ -12,6 +12,7 @@ from nanogpt.hub_client import hub as hub_api
 from nanogpt.hub_client import reaching
 from nanogpt.loop import training
 from nanogpt.store import checkpoint, hub
+from nanogpt.store.chart import line_chart
 from nanogpt.store.metrics import Point
 from nanogpt.store.record import bits_per_byte
 from nanogpt.store.run import Run
@@ -19,30 +20,18 @@ from nanogpt.store.status import status
 from nanogpt.web import access, markup
 from nanogpt.web.desk import Desk
 from nanogpt.web.new_run_tab import hub_name
-from nanogpt.web.train_tab import QUEUED, chart_data
-from nanogpt.web.view import curves_of
+from nanogpt.web.train_tab import QUEUED
+from nanogpt.web.view import history_of
 
 _HEADER = ("Run", "State", "Step", "Bits per byte", "Time", "Hub repo")
-_VALUE = "bits per byte"
 
 
 def build_runs_tab(desk: Desk, tabs: gr.Tabs, tab: gr.Tab) -> None:
-    listing = gr.HTML(elem_id="runs", padding=False)
-    with gr.Row(equal_height=True):
-        chosen = gr.Dropdown(
-            label="Run or Hub repo", info="Pick one, or type OWNER/NAME.", allow_custom_value=True, scale=3
-        )
-        open_button = gr.Button("Open", variant="primary")
+    listing = gr.HTML(elem_id="runs")
+    chosen = gr.Dropdown(label="Run or Hub repo", info="Pick one, or type OWNER/NAME.", allow_custom_value=True)
+    open_button = gr.Button("Open", variant="primary")
     compared = gr.Dropdown(label="Compare", multiselect=True, allow_custom_value=True)
-    chart = gr.LinePlot(
-        x="step",
-        y=_VALUE,
-        color="curve",
-        color_title="",
-        label="Bits per byte",
-        height=320,
-        elem_id="comparison",
-    )
+    chart = gr.HTML(elem_id="comparison")
 
     def on_select(profile: gr.OAuthProfile | None) -> tuple[str, Any, Any]:
         facts = [status(run) for run in checkpoint.local_runs()]
@@ -74,17 +63,15 @@ def build_runs_tab(desk: Desk, tabs: gr.Tabs, tab: gr.Tab) -> None:
             gr.update(choices=names, value=names[:6]),
         )
 
-    def on_compare(names: list[str] | None) -> Any:
+    def on_compare(names: list[str] | None) -> str:
+        """Validation where a run has a curve of it, and training until then."""
         curves = {}
         for run in checkpoint.local_runs():
             if run.name in (names or ()) and (current := checkpoint.latest(run)):
-                scale, found = current.record.data.bytes_per_token, curves_of(run)
-                for name, points in (
-                    (run.name, found.training),
-                    (f"{run.name}, validation", found.validation),
-                ):
-                    curves[name] = [Point(step, round(bits_per_byte(loss, scale), 4)) for step, loss in points]
-        return chart_data(curves, _VALUE)
+                scale, (losses, _) = current.record.data.bytes_per_token, history_of(run)
+                kind = "validation" if len(losses["validation"]) > 2 else "training"
+                curves[f"{run.name}, {kind}"] = [Point(step, bits_per_byte(loss, scale)) for step, loss in losses[kind]]
+        return line_chart("Bits per byte", curves) if any(curves.values()) else ""
 
     @markup.toasting
     def on_open(name: str | None, profile: gr.OAuthProfile | None) -> gr.Tabs:

@@ -2,17 +2,15 @@
 
 import json
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import fields
 from typing import Any
 
 import gradio as gr
-import pandas as pd
 
 from nanogpt.errors import UserError
 from nanogpt.loop.booking import MIN_STEPS
 from nanogpt.loop.opening import Side
-from nanogpt.store.metrics import Point
 from nanogpt.web.access import require_trainer, trainer
 from nanogpt.web.desk import Desk
 from nanogpt.web.markup import toasting
@@ -24,9 +22,8 @@ QUEUED: dict[str, Any] = DIRECT | {"queue": True}
 _SAMPLE, _FINEWEB = "The built-in sample", "Try FineWeb-Edu again"
 
 
-def chart_data(curves: Mapping[str, list[Point]], value: str) -> pd.DataFrame:
-    rows = [(step, y, name) for name, points in curves.items() for step, y in points]
-    return pd.DataFrame(rows, columns=["step", value, "curve"])
+def _unless_empty(text: str) -> Any:
+    return gr.update(value=text, visible=bool(text))
 
 
 def steps_from(value: Any) -> int:
@@ -36,7 +33,7 @@ def steps_from(value: Any) -> int:
 
 
 def build_train_tab(desk: Desk, page: gr.Blocks) -> None:
-    summary = gr.HTML(elem_id="summary", padding=False)
+    summary = gr.HTML(elem_id="summary")
     data = gr.Radio([_SAMPLE, _FINEWEB], value=_SAMPLE, label="Text for this run", visible=False)
     with gr.Row(visible=False) as choice:
         keep_local, keep_hub = gr.Button("Keep this disk's copy"), gr.Button("Keep the Hub's copy")
@@ -45,31 +42,20 @@ def build_train_tab(desk: Desk, page: gr.Blocks) -> None:
         stop = gr.Button("Stop", variant="stop", min_width=120, interactive=False)
     first = view(desk, is_trainer=False).slider
     slider = gr.Slider(MIN_STEPS, first[1], first[0], step=1, label="Steps per GPU request", buttons=[])
-    advice = gr.HTML(padding=False, elem_classes="may-be-empty")
-    figures = gr.HTML(elem_id="figures", padding=False, elem_classes="may-be-empty")
-    colours = {"training": "#3b82f6", "validation": "#f97316"}
-    chart = gr.LinePlot(
-        x="step",
-        y="loss",
-        color="curve",
-        color_map=colours,
-        color_title="",
-        label="Loss",
-        height=320,
-        elem_id="chart",
+    advice, figures = gr.HTML(visible=False), gr.HTML(elem_id="figures", visible=False)
+    chart, samples = gr.HTML(elem_id="chart", visible=False), gr.HTML(elem_id="samples", visible=False)
+    log = gr.Textbox(
+        label="Log, newest first", lines=6, max_lines=6, interactive=False, autoscroll=False, elem_id="log"
     )
-    with gr.Accordion("Samples as it learns"):
-        samples = gr.HTML(elem_id="samples", padding=False)
-    log = gr.Textbox(label="Log", lines=6, max_lines=6, interactive=False, elem_id="log")
     ticket, shown = gr.Textbox(visible=False), gr.Textbox(visible=False)
 
     updates: dict[str, tuple[Any, Callable[[Any], Any]]] = {  # for each field of a View
         "summary": (summary, str),
-        "figures": (figures, str),
-        "advice": (advice, str),
-        "samples": (samples, str),
-        "log": (log, str),
-        "curves": (chart, lambda curves: chart_data(dict(zip(colours, curves, strict=True)), "loss")),
+        "figures": (figures, _unless_empty),
+        "advice": (advice, _unless_empty),
+        "samples": (samples, _unless_empty),
+        "log": (log, _unless_empty),
+        "chart": (chart, _unless_empty),
         "slider": (slider, lambda v: gr.update(value=v[0], maximum=v[1], interactive=v[2])),
         "can_start": (start, lambda can: gr.update(interactive=can)),
         "can_stop": (stop, lambda can: gr.update(interactive=can)),

@@ -1,6 +1,7 @@
 """What the Train tab shows, worked out from the run's folder."""
 
 import functools
+import re
 import threading
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ from nanogpt.loop import booking
 from nanogpt.loop.booking import Cost
 from nanogpt.loop.plan import Plan, sized_settings
 from nanogpt.store import checkpoint, lock, metrics
+from nanogpt.store.chart import line_chart
 from nanogpt.store.metrics import History, Point
 from nanogpt.store.record import Record
 from nanogpt.store.run import Run
@@ -30,20 +32,13 @@ _reading = threading.Lock()
 
 
 @dataclass(frozen=True)
-class Curves:
-    training: list[Point]
-    validation: list[Point]
-    samples: list[tuple[int, str]]
-
-
-@dataclass(frozen=True)
 class View:
-    summary: str  # HTML, as are the next three
+    summary: str  # HTML, as is each text but the log
     figures: str
     advice: str
     samples: str
     log: str
-    curves: tuple[list[Point], list[Point]]
+    chart: str
     slider: tuple[int, int, bool]  # its value, its maximum, and whether it may be moved
     can_start: bool
     can_stop: bool
@@ -56,16 +51,18 @@ def _history(path: Path) -> History:
     return History(path)
 
 
-def curves_of(run: Run) -> Curves:
+def history_of(run: Run) -> tuple[dict[str, list[Point]], list[tuple[int, str]]]:
+    """Its curves and its samples."""
     with _reading:
         history = _history(run.metrics).refresh()
-        return Curves(history.training.points, history.validation.points, history.samples)
+        return history.curves, history.samples
 
 
 def view(desk: Desk, *, is_trainer: bool) -> View:
     """Those who are not trainers see the state and the curves, and no text that could come from the data."""
     run = desk.run
-    facts, current, curves, note = status(run), checkpoint.latest(run), curves_of(run), run.read(HubNote)
+    facts, current, note = status(run), checkpoint.latest(run), run.read(HubNote)
+    curves, texts = history_of(run)
     record = current.record if current else None
     cost, steps_left, plan = _outlook(desk, record)
     default, most = booking.slider_range(cost)
@@ -73,16 +70,16 @@ def view(desk: Desk, *, is_trainer: bool) -> View:
     is_running = facts.state == "running"
     is_diverged = bool(note and note.diverged and not is_running)
     wasteful = desk.lender.duration_factor is not None and booking.waste_warning(steps, cost, steps_left)
-    samples = (markup.quote(f"Step {step:,}", text) for step, text in reversed(curves.samples))
+    samples = (markup.quote(f"What it wrote at step {step:,}", text) for step, text in reversed(texts))
     return View(
         summary=markup.headline(run.name, facts.state, _sentence(run, facts, plan, is_trainer=is_trainer))
         + (_progress(facts, record, cost) if record else "")
         + "".join(_notes(desk, record, note) if is_trainer else [markup.note(_WATCHING)]),
         figures=_figures(run, facts, record, note) + _links(run, record, is_trainer=is_trainer) if record else "",
-        advice=markup.note(wasteful, "warning") if wasteful else "",
+        advice=markup.note(wasteful, "warning") if wasteful and is_trainer else "",
         samples="".join(samples) if is_trainer else "",
-        log=run.log_tail(6000) if is_trainer else "",
-        curves=(curves.training, curves.validation),
+        log="".join(reversed(re.split(r"(?m)^(?=\d{4}-\d\d-)", run.log_tail(6000)))) if is_trainer else "",
+        chart=line_chart("Loss", curves) if curves["training"] else "",
         slider=(steps, max(most, steps), is_trainer),
         can_start=is_trainer and not is_running,
         can_stop=is_trainer and is_running,

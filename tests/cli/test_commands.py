@@ -18,18 +18,32 @@ pytestmark = pytest.mark.slow
 
 def imported_by(code):
     script = f"import sys\n{code}\nprint(*sys.modules)"
-    return set(subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split())
+    return set(
+        subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
+    )
 
 
 def test_help_imports_no_torch_and_the_engine_no_front_end():
-    assert not {"torch", "numpy"} & imported_by("from nanogpt.cli.main import app\napp(['--help'], standalone_mode=False)")
+    assert not {"torch", "numpy"} & imported_by(
+        "from nanogpt.cli.main import app\napp(['--help'], standalone_mode=False)"
+    )
     engine = "import nanogpt.train.chunk, nanogpt.store.hub, nanogpt.data.corpus"
     assert not {"gradio", "spaces", "datasets", "transformers"} & imported_by(engine)
 
 
 def test_train_status_eval_sample_export(tmp_path):
     (tmp_path / "my.toml").write_text("steps = 99\n[optimizer]\nlr = 0.03\n")
-    cli("train", "run", "--data=sample", "--config", tmp_path / "my.toml", "--steps=40", "--pick-device", *flags(), input="1\n")
+    cli(
+        "train",
+        "run",
+        "--data=sample",
+        "--config",
+        tmp_path / "my.toml",
+        "--steps=40",
+        "--pick-device",
+        *flags(),
+        input="1\n",
+    )
     status = cli_json("status", "run")
     assert (status["state"], status["step"], status["total_steps"], status["tokens"]) == ("finished", 40, 40, 40 * 128)
     assert status["checkpoint"] == str(latest().folder) and status["hub_step"] is None and rows()[0]["lr"] == 0.03

@@ -47,7 +47,10 @@ def test_presets_are_those_of_the_manual():
 
 
 def test_steps_override_a_budget_and_a_budget_the_preset():
-    assert new_settings({"budget": "5m", "steps": 7}).model_dump(include={"steps", "budget"}) == {"steps": 7, "budget": None}
+    assert new_settings({"budget": "5m", "steps": 7}).model_dump(include={"steps", "budget"}) == {
+        "steps": 7,
+        "budget": None,
+    }
     assert new_settings({"budget": "5m"}).model_dump(include={"steps", "budget"}) == {"steps": None, "budget": 300}
 
 
@@ -81,5 +84,12 @@ def test_a_broken_settings_file_says_where(tmp_path, text, words):
 
 
 def test_durations():
-    assert [parse_duration(text) for text in ("90s", "5m", "2h", "1h30m", "45", "1.5 min")] == [90, 300, 7200, 5400, 45, 90]
+    assert [parse_duration(text) for text in ("90s", "5m", "2h", "1h30m", "45", "1.5 min")] == [
+        90,
+        300,
+        7200,
+        5400,
+        45,
+        90,
+    ]
     assert [duration(seconds) for seconds in (22_200, 300, 61, 0.2)] == ["6 h 10 min", "5 min", "1 min 1 s", "0 s"]

@@ -147,7 +147,15 @@ def test_a_hub_tokenizer_with_ids_over_65535_and_an_opening_token(tmp_path, hub)
     hub.add("owner/words", {path.name: path.read_bytes() for path in (tmp_path / "words").iterdir()})
     (tmp_path / "a.json").write_text(json.dumps(["w69999 w40000 w66000"] * 400))
     current = trained(data=str(tmp_path / "a.json"), tokenizer="owner/words", steps=12, width=8, head_lr=0.2)
-    assert load_file(Run.named("run").data / "validation.safetensors")["tokens"][:7].tolist() == [1, 69_999, 40_000, 66_000, 2, 1, 69_999]
+    assert load_file(Run.named("run").data / "validation.safetensors")["tokens"][:7].tolist() == [
+        1,
+        69_999,
+        40_000,
+        66_000,
+        2,
+        1,
+        69_999,
+    ]
     assert current.record.settings.vocab_size == 70_000 and rows()[-1]["val_loss"] < 3
 
 
@@ -159,7 +167,9 @@ def test_ids_that_the_tokenizer_lacks_are_refused(tmp_path):
 @pytest.mark.slow
 def test_prepared_tokens_are_the_texts_and_bring_their_tokenizer(tmp_path, hub):
     cli("prepare", source_of("json", tmp_path, hub), tmp_path / "tokens", *flags(vocab_size=700))
-    ids = [token for row in pq.read_table(tmp_path / "tokens" / "tokens.parquet")["input_ids"].to_pylist() for token in row]
+    ids = [
+        token for row in pq.read_table(tmp_path / "tokens" / "tokens.parquet")["input_ids"].to_pylist() for token in row
+    ]
     assert ids == [token for text in TEXTS for token in [*gpt2_tokenizer(700).encode(text), 699]]
     hub.repos.clear()
     assert trained(data=str(tmp_path / "tokens"), steps=2).record.settings.vocab_size == 700

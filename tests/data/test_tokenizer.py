@@ -6,8 +6,14 @@ from transformers import AutoTokenizer
 from nanogpt.data.tokenizer import byte_tokenizer, cut, gpt2_tokenizer, stock_tokenizer, trained_tokenizer
 from tests.runs import sample_text
 
-texts = st.lists(st.text() | st.sampled_from([" ", "\n", "  ", "'s", "<|endoftext|>", " the", "é", "🙂", "12"])).map("".join)
-MAKERS = {"bytes": byte_tokenizer, "gpt2": lambda: gpt2_tokenizer(1000), "bpe": lambda: trained_tokenizer([sample_text()], 700)}
+texts = st.lists(st.text() | st.sampled_from([" ", "\n", "  ", "'s", "<|endoftext|>", " the", "é", "🙂", "12"])).map(
+    "".join
+)
+MAKERS = {
+    "bytes": byte_tokenizer,
+    "gpt2": lambda: gpt2_tokenizer(1000),
+    "bpe": lambda: trained_tokenizer([sample_text()], 700),
+}
 
 
 @pytest.mark.parametrize("kind", MAKERS)

@@ -43,14 +43,17 @@ def test_no_refusal_is_answered_for_ever(answer):
     allowance, cost = Allowance(300), Cost(0.1, 1, 1)
     for _ in range(300):
         booked = book(600, cost, allowance=0, limit=allowance.limit)
-        allowance = allowance.after_refusal(Refusal(answer, "", 10**6), booked.seconds) if booked else allowance.used_up()
+        allowance = (
+            allowance.after_refusal(Refusal(answer, "", 10**6), booked.seconds) if booked else allowance.used_up()
+        )
         if isinstance(allowance, Ended):
             return
     pytest.fail("it never ended")
 
 
 @pytest.mark.parametrize(
-    ("budget", "kind", "preset"), [("5m", "gpu", "small"), ("40m", "gpu", "medium"), ("10h", "gpu", "large"), ("5m", "cpu", "tiny")]
+    ("budget", "kind", "preset"),
+    [("5m", "gpu", "small"), ("40m", "gpu", "medium"), ("10h", "gpu", "large"), ("5m", "cpu", "tiny")],
 )
 def test_the_size_follows_from_the_budget_and_the_device(budget, kind, preset):
     assert sized_settings({"budget": budget}, kind).preset == preset

@@ -30,13 +30,21 @@ def start(space, steps_per_request=None, cap=None):
 @pytest.mark.parametrize("factor", [1.0, 1.5])
 def test_one_start_spends_the_quota_and_no_chunk_is_killed(launch, factor, request):
     is_full = request.config.getoption("--full")
-    quota, scale = (300, {}) if is_full else (60, {"nanogpt.loop.chunks.CHUNK_SECONDS": 12, "nanogpt.loop.booking.FIRST_CHUNK_SECONDS": 3})
+    quota, scale = (
+        (300, {})
+        if is_full
+        else (60, {"nanogpt.loop.chunks.CHUNK_SECONDS": 12, "nanogpt.loop.booking.FIRST_CHUNK_SECONDS": 3})
+    )
     if not is_full:
         trained("default", steps=10**7, until=2)
     scheduler = Scheduler(quota, calls=8, factor=factor)
-    space = launch(scheduler, constants=scale, NANOGPT_DATA="sample", NANOGPT_STEPS=str(10**7), **{"NANOGPT_PRESET": "tiny"})
+    space = launch(
+        scheduler, constants=scale, NANOGPT_DATA="sample", NANOGPT_STEPS=str(10**7), **{"NANOGPT_PRESET": "tiny"}
+    )
     status = start(space)
-    print(f"held {scheduler.held:.1f} of {quota} s in {len(scheduler.grants)} calls, {status['step_seconds']:.1f} in steps")
+    print(
+        f"held {scheduler.held:.1f} of {quota} s in {len(scheduler.grants)} calls, {status['step_seconds']:.1f} in steps"
+    )
     assert 0.9 * quota <= scheduler.held <= quota and not any(grant.killed_at_deadline for grant in scheduler.grants)
     assert status["step"] == len(rows("default"))
     if (is_full, factor) != (True, 1.0):  # there the quota and the cap are the same 300 s
@@ -54,7 +62,9 @@ def test_each_platform_error_gets_its_own_answer(launch):
         return start(space, 10), len(scheduler.grants) - calls
 
     status, calls = attempt(["no gpu", "queue timeout", "broken", "expired", "illegal duration"])
-    assert (status["state"], status["step"], calls) == ("out_of_quota", 22, 2) and "requests are used up" in status["message"]
+    assert (status["state"], status["step"], calls) == ("out_of_quota", 22, 2) and "requests are used up" in status[
+        "message"
+    ]
     for errors, state, words in (
         (["no gpu"] * 6, "failed", "No GPU was free. That was attempt 6"),
         (["expired"] * 4, "failed", "expired"),
@@ -102,7 +112,9 @@ def test_no_fault_loses_or_repeats_a_step(launch, hub, home, token, request):
     given = {"steps": 150 * count, "dropout": 0.1, "sample_every": 10**6}
     trained("default", until=0, hub="owner/run", **given)
     scheduler, run = Scheduler(), Run.named("default")
-    space = launch(scheduler, constants=QUICK_RETRIES | {"nanogpt.store.mirror.PUSH_INTERVAL": 0.3}, NANOGPT_HUB_REPO="owner/run")
+    space = launch(
+        scheduler, constants=QUICK_RETRIES | {"nanogpt.store.mirror.PUSH_INTERVAL": 0.3}, NANOGPT_HUB_REPO="owner/run"
+    )
     is_over = threading.Event()
 
     def keep_starting():
@@ -137,7 +149,9 @@ def test_no_fault_loses_or_repeats_a_step(launch, hub, home, token, request):
         wait_until(lambda: any("/preupload/" in line for line in hub.calls[seen:]))
 
     def hub_fault(code, lands=False):
-        hub.faults.append(fault := Fault("POST .*/commit/" if lands else dice.choice(["/api/", "POST .*/commit/"]), code, lands=lands))
+        hub.faults.append(
+            fault := Fault("POST .*/commit/" if lands else dice.choice(["/api/", "POST .*/commit/"]), code, lands=lands)
+        )
         wait_until(lambda: not fault.times)
 
     def scheduler_error(name):
@@ -152,7 +166,9 @@ def test_no_fault_loses_or_repeats_a_step(launch, hub, home, token, request):
         lambda: (time.sleep(dice.random()), scheduler.kill(scheduler.grants[-1])),
         lambda: (at_phase("steps"), scheduler.kill(scheduler.grants[-1])),
         lambda: (at_phase("save"), time.sleep(dice.random() / 50), scheduler.kill(scheduler.grants[-1])),
-        lambda: kill_parent(dice.choice([lambda: at_phase("save"), lambda: at_phase("steps"), lambda: time.sleep(dice.random())])),
+        lambda: kill_parent(
+            dice.choice([lambda: at_phase("save"), lambda: at_phase("steps"), lambda: time.sleep(dice.random())])
+        ),
         lambda: kill_parent(upload, wipe=dice.random() < 0.5),
         *(lambda code=code: hub_fault(code, lands=code == 504) for code in (429, 500, 504)),
         *(lambda name=name: scheduler_error(name) for name in ERRORS if name != "little left"),
@@ -174,5 +190,10 @@ def test_no_fault_loses_or_repeats_a_step(launch, hub, home, token, request):
     trained("default", until=step + 1)
     trained("expected", until=step + 1, **given)
     assert weights("default") == weights("expected") and step > 2 * count
-    assert [(row["step"], row["loss"]) for row in rows("default")] == [(row["step"], row["loss"]) for row in rows("expected")]
-    assert hub.model("owner/run").files["model.safetensors"] == (latest("default").folder / "model.safetensors").read_bytes()
+    assert [(row["step"], row["loss"]) for row in rows("default")] == [
+        (row["step"], row["loss"]) for row in rows("expected")
+    ]
+    assert (
+        hub.model("owner/run").files["model.safetensors"]
+        == (latest("default").folder / "model.safetensors").read_bytes()
+    )

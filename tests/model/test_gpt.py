@@ -18,7 +18,9 @@ def both(kv_heads=4):
     """Ours and the stock class, with the same weights, large enough to reach the soft cap."""
     shape = Shape(vocab_size=300, context=24, depth=2, width=32, mlp_width=48, heads=4, kv_heads=kv_heads)
     torch.manual_seed(0)
-    weights = {name: torch.randn_like(x) * (1.5 if "head" in name else 0.2) for name, x in initial_weights(shape, 0).items()}
+    weights = {
+        name: torch.randn_like(x) * (1.5 if "head" in name else 0.2) for name, x in initial_weights(shape, 0).items()
+    }
     stock = AutoModelForCausalLM.from_config(AutoConfig.for_model(**shape.to_config(), pad_token_id=None))
     stock.load_state_dict(weights)
     return GPT(shape, weights), stock
@@ -58,7 +60,7 @@ def test_bf16_gradients_point_as_fp32_ones_do():
             total = model(inputs, targets)
         total.backward()
         gradients.append(torch.cat([parameter.grad.flatten() for parameter in model.parameters()]))
-    assert 0.99 < F.cosine_similarity(*gradients, dim=0) and not torch.equal(*gradients)
+    assert F.cosine_similarity(*gradients, dim=0) > 0.99 and not torch.equal(*gradients)
 
 
 @given(st.integers(1, 5000), st.integers(257, 300_000), st.sampled_from(["cpu", "cuda"]))
@@ -82,7 +84,11 @@ def test_cached_greedy_text_is_that_of_transformers():
 
 @pytest.mark.parametrize(
     ("sampling", "possible"),
-    [(Sampling(temperature=1), {0, 1, 2, 3}), (Sampling(temperature=1, top_k=3), {1, 2, 3}), (Sampling(1, 1, 0, 0.6), {2, 3})],
+    [
+        (Sampling(temperature=1), {0, 1, 2, 3}),
+        (Sampling(temperature=1, top_k=3), {1, 2, 3}),
+        (Sampling(1, 1, 0, 0.6), {2, 3}),
+    ],
 )
 def test_top_k_and_top_p_keep_the_likeliest(sampling, possible):
     logits, dice = torch.tensor([0.1, 0.2, 0.3, 0.4]).log(), torch.Generator().manual_seed(0)

@@ -32,14 +32,18 @@ def damage(path, how):
 @pytest.mark.parametrize("place", ["folder", "hub", "best on the hub"])
 def test_transformers_loads_a_checkpoint_as_it_is(place, preset, token):
     current = trained(steps=15, hub="owner/run", preset=preset)
-    name, options = current.folder if place == "folder" else "owner/run", {"subfolder": "best"} if "best" in place else {}
+    name, options = (
+        current.folder if place == "folder" else "owner/run",
+        {"subfolder": "best"} if "best" in place else {},
+    )
     model, report = AutoModelForCausalLM.from_pretrained(name, output_loading_info=True, **options)
     text = sample_text()[:3000] + " <|endoftext|> é"
     ids = AutoTokenizer.from_pretrained(name, **options)(text).input_ids
     assert not any(report.values()) and ids == Tokenizer.load(current.folder).encode(text).tolist()
     assert model.config.eos_token_id == model.config.pad_token_id == 511 and model.dtype == torch.float32
     tokens = torch.tensor([ids[:32]])
-    ours, _ = load_model(current.folder).eval().next_logits(tokens)
+    with torch.no_grad():
+        ours, _ = load_model(current.folder).eval().next_logits(tokens)
     torch.testing.assert_close(ours, model(tokens).logits[:, -1], atol=1e-4, rtol=0)
 
 
@@ -101,14 +105,20 @@ def test_one_trainer_a_run_and_a_dead_one_frees_it():
     assert status(run).state == "paused"
     with lock.hold(run, "a tab"):
         assert status(run).state == "running"  # looking must not free the lock
-        assert "by a tab" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, input="\n").stderr
+        assert (
+            "by a tab"
+            in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, input="\n").stderr
+        )
         with pytest.raises(lock.Busy, match="by a tab"):
             train()
 
 
 @given(st.integers(0, 400), st.integers(0, 400), st.sampled_from([b"", b'{"step": 9', b"\0\0\0\n"]))
 def test_metrics_are_cut_back_to_whole_rows(tmp_path, count, step, torn):
-    path, written = tmp_path / "m", [{"step": n, "loss": 1.0, "sample": "é\r\n" * (n % 90)} for n in range(1, count + 1)]
+    path, written = (
+        tmp_path / "m",
+        [{"step": n, "loss": 1.0, "sample": "é\r\n" * (n % 90)} for n in range(1, count + 1)],
+    )
     path.write_bytes(b"")
     metrics.append(path, written)
     path.write_bytes(path.read_bytes() + torn)

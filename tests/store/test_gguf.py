@@ -35,7 +35,10 @@ def test_llama_cpp_gives_the_same_tokens_and_the_same_greedy_text(tmp_path, give
     assert json.loads(llama("tokenize", "-m", file, "--ids", "--log-disable")) == tokenizer.prompt(PROMPT)
     ours = "".join(continuation(load_model(folder), tokenizer, PROMPT, Sampling(30, temperature=0), 96, "fp32"))
     exact = "--temp", 0, "-t", 1, "-ctk", "f32", "-ctv", "f32", "-fa", "off", "-no-cnv"
-    assert len(ours.strip()) > 10 and llama("completion", "-m", file, "-n", 30, *exact).rstrip() == (PROMPT + ours).rstrip()
+    assert (
+        len(ours.strip()) > 10
+        and llama("completion", "-m", file, "-n", 30, *exact).rstrip() == (PROMPT + ours).rstrip()
+    )
 
 
 def test_other_architectures_and_existing_files_are_refused(tmp_path):

@@ -11,7 +11,9 @@ pytestmark = pytest.mark.gpu
 ON_GPU = {"device": "cuda", "dtype": "auto", "width": 128, "context": 128, "depth": 2}
 
 
-@pytest.mark.parametrize("given", [{}, {"compile": True}, {"compile": True, "dropout": 0.1}, {"dtype": "fp16"}], ids=str)
+@pytest.mark.parametrize(
+    "given", [{}, {"compile": True}, {"compile": True, "dropout": 0.1}, {"dtype": "fp16"}], ids=str
+)
 def test_a_deterministic_chunked_run_equals_an_unbroken_one(given):
     given = ON_GPU | {"deterministic": True, "steps": 20} | given
     trained("whole", per_request=20, **given)

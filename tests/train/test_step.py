@@ -50,7 +50,9 @@ def test_muon_and_adamw_agree_with_torchs(dtype):
         optimizer.step(step, 1.0)
         for reference in references:
             reference.step()
-    for (name, mine), other, start in zip(ours.named_parameters(), theirs.parameters(), before.parameters(), strict=True):
+    for (name, mine), other, start in zip(
+        ours.named_parameters(), theirs.parameters(), before.parameters(), strict=True
+    ):
         assert (mine - other).norm() / (other - start).norm() < (0.04 if "layers" in name else 1e-5), name
 
 
@@ -59,24 +61,33 @@ def test_adamuons_first_update_is_the_papers():
     model = new_model(config_for(settings), 0)
     optimizer = Optimizer(model, settings, CPU, torch.float32)
     weight = model.model.layers[0].mlp.fc2.weight
-    u, _, v = torch.linalg.svd(weight.grad.normal_(generator=torch.Generator().manual_seed(0)).sign(), full_matrices=False)
+    u, _, v = torch.linalg.svd(
+        weight.grad.normal_(generator=torch.Generator().manual_seed(0)).sign(), full_matrices=False
+    )
     optimizer.step(0, 1.0)
     assert weight.square().mean().sqrt().item() == pytest.approx(0.2 * settings.lr, rel=1e-3)
     assert (weight.sign() == -(u @ v).sign()).float().mean() > 0.9  # the variance is the square, so signs remain
 
 
 def test_classic_tracks_a_plain_pytorch_loop_step_for_step():
-    settings = new_settings({"preset": "classic", "depth": 2, "width": 32, "context": 16, "batch_size": 4, "vocab_size": 300})
+    settings = new_settings(
+        {"preset": "classic", "depth": 2, "width": 32, "context": 16, "batch_size": 4, "vocab_size": 300}
+    )
     settings = settings.changed(warmup_steps=5, lr=3e-3, embedding_lr=3e-3, head_lr=3e-3, clip=0.5)
     learner = learner_for(settings, micro_batch=2)
     config = transformers.GPT2Config(vocab_size=300, n_positions=16, n_embd=32, n_layer=2, n_head=4)
     plain = transformers.GPT2LMHeadModel(config).eval()
     plain.load_state_dict(learner.model.stock.state_dict())
-    groups = [{"params": [x for x in plain.parameters() if (x.ndim > 1) == decays], "weight_decay": 0.1 * decays} for decays in (True, False)]
+    groups = [
+        {"params": [x for x in plain.parameters() if (x.ndim > 1) == decays], "weight_decay": 0.1 * decays}
+        for decays in (True, False)
+    ]
     adamw = torch.optim.AdamW(groups, betas=(0.9, 0.95))
     for step, rows in enumerate(batches(settings, 30)):
         for group in adamw.param_groups:
-            group["lr"] = 3e-3 * ((step + 1) / 5 if step < 5 else 0.1 + 0.45 * (1 + math.cos(math.pi * (step - 5) / 25)))
+            group["lr"] = 3e-3 * (
+                (step + 1) / 5 if step < 5 else 0.1 + 0.45 * (1 + math.cos(math.pi * (step - 5) / 25))
+            )
         loss = F.cross_entropy(plain(rows[:, :-1]).logits.flatten(0, 1), rows[:, 1:].flatten())
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(plain.parameters(), 0.5)
@@ -121,12 +132,16 @@ def test_a_step_touches_no_cpu_tensor_and_never_waits(optimizer):
             mistake()
 
 
-@pytest.mark.parametrize(("given", "choices"), [({}, {"micro_batch": 1}), ({}, {"dtype": "bf16"}), ({}, {"dtype": "fp16"}), ({"fp8": True}, {})])
+@pytest.mark.parametrize(
+    ("given", "choices"),
+    [({}, {"micro_batch": 1}), ({}, {"dtype": "bf16"}), ({}, {"dtype": "fp16"}), ({"fp8": True}, {})],
+)
 def test_other_ways_to_compute_track_the_plain_one(given, choices):
     plain = new_settings(MICRO)
     learners = learner_for(plain), learner_for(plain.changed(**given), **choices)
     expected, losses = (
-        torch.stack([learner.step(rows, step, 1.0)[0] for step, rows in enumerate(batches(plain, 12))]) for learner in learners
+        torch.stack([learner.step(rows, step, 1.0)[0] for step, rows in enumerate(batches(plain, 12))])
+        for learner in learners
     )
     assert losses[-1] < losses[0] - 1 and not torch.equal(*(learner.optimizer.weights for learner in learners))
     torch.testing.assert_close(losses, expected, atol=1e-4 if "micro_batch" in choices else 0.05, rtol=0)

@@ -10,7 +10,13 @@ pytestmark = pytest.mark.slow
 def torchrun(processes):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    return ["-m", "torch.distributed.run", f"--nproc-per-node={processes}", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    return [
+        "-m",
+        "torch.distributed.run",
+        f"--nproc-per-node={processes}",
+        "--master-addr=127.0.0.1",
+        f"--master-port={port}",
+    ]
 
 
 @pytest.fixture(autouse=True)
@@ -21,7 +27,9 @@ def loopback_only(monkeypatch):
 def test_a_run_moves_from_one_process_to_two_and_back_and_tracks_one(hub, token):
     trained("alone", steps=18)
     trained(steps=18, until=4, hub="owner/run")
-    result = cli("train", "run", "--until-step=14", "--steps-per-request=6", "--set=micro_batch=1", launcher=torchrun(2))
+    result = cli(
+        "train", "run", "--until-step=14", "--steps-per-request=6", "--set=micro_batch=1", launcher=torchrun(2)
+    )
     assert result.stderr.count("Step 14 is saved to owner/run") == 1
     assert (latest().record.execution.processes, latest().record.execution.micro_batch) == (2, 1)
     assert trained().record.cursor == latest("alone").record.cursor

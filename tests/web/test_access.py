@@ -24,11 +24,15 @@ def call(http, index, data):
     body = {"fn_index": index, "data": data, "session_hash": f"s{index}"}
     joined = http.post("/gradio_api/queue/join", json=body)
     text = joined.text + http.post("/gradio_api/run/predict", json=body).text
-    return text + (http.get("/gradio_api/queue/data", params={"session_hash": f"s{index}"}).text if joined.is_success else "")
+    return text + (
+        http.get("/gradio_api/queue/data", params={"session_hash": f"s{index}"}).text if joined.is_success else ""
+    )
 
 
 def visitor(space, user):
-    return httpx.Client(base_url=space.url, headers={"cookie": f"session={session_cookie(user)}"} if user else {}, timeout=60)
+    return httpx.Client(
+        base_url=space.url, headers={"cookie": f"session={session_cookie(user)}"} if user else {}, timeout=60
+    )
 
 
 @pytest.mark.slow
@@ -42,7 +46,11 @@ def test_visitors_change_nothing_and_get_no_file(launch, hub, home, token, tmp_p
     components = {component["id"]: component for component in config["components"]}
 
     def values(event):
-        samples = {"textbox": "other", "dropdown": "default", "file": [{"path": uploaded, "meta": {"_type": "gradio.FileData"}}]}
+        samples = {
+            "textbox": "other",
+            "dropdown": "default",
+            "file": [{"path": uploaded, "meta": {"_type": "gradio.FileData"}}],
+        }
         inputs = [components[number] for number in event["inputs"]]
         return [item["props"].get("value") or samples.get(item["type"], 10) for item in inputs]
 
@@ -52,7 +60,9 @@ def test_visitors_change_nothing_and_get_no_file(launch, hub, home, token, tmp_p
     assert owner.get("/download/default/model").content[:2] == b"PK"
 
     before = everything_in(home), everything_in(tmp_path / "gradio"), hub.model("owner/run").head
-    paths = [f"/download/default/{kind}" for kind in ("model", "run", "gguf")] + ["/gradio_api/deep_link?session_hash=s1"]
+    paths = [f"/download/default/{kind}" for kind in ("model", "run", "gguf")] + [
+        "/gradio_api/deep_link?session_hash=s1"
+    ]
     for file in (uploaded, current.folder / "run.json", home / "default" / "metrics.jsonl"):
         paths += [f"/gradio_api/file={file}", f"/gradio_api/file/{file}", f"/static/{file}", f"/assets/{file}"]
     for user in (None, "stranger"):
@@ -85,7 +95,9 @@ def test_visitors_change_nothing_and_get_no_file(launch, hub, home, token, tmp_p
 def test_locally_it_binds_to_loopback_asks_no_login_and_takes_no_path(launch, tmp_path):
     (tmp_path / "private.txt").write_text(SECRET * 1000)
     space = launch()
-    assert {c.laddr.ip for c in psutil.Process(space.process.pid).net_connections() if c.status == "LISTEN"} == {"127.0.0.1"}
+    assert {c.laddr.ip for c in psutil.Process(space.process.pid).net_connections() if c.status == "LISTEN"} == {
+        "127.0.0.1"
+    }
     assert space.status()["state"] == "new"
     http, path = visitor(space, None), str(tmp_path / "private.txt")
     plan = next(event for event in http.get("/config").json()["dependencies"] if len(event["inputs"]) == 8)
@@ -98,7 +110,9 @@ def test_locally_it_binds_to_loopback_asks_no_login_and_takes_no_path(launch, tm
         *({7: f"{key}={path}"} for key in ("data", "val_data", "tokenizer", "init_from")),
     ):
         said = call(http, plan["id"], [changes.get(index, value) for index, value in enumerate(form)])
-        assert re.search("not a name on the Hub|not among the uploads", said) and "words from" not in said, json.dumps(changes)
+        assert re.search("not a name on the Hub|not among the uploads", said) and "words from" not in said, json.dumps(
+            changes
+        )
 
 
 def test_who_is_a_trainer(monkeypatch):
@@ -106,7 +120,9 @@ def test_who_is_a_trainer(monkeypatch):
     monkeypatch.setenv("NANOGPT_TRAINERS", "first, Second")
 
     def may(name, role=None):
-        return bool(access.trainer({"preferred_username": name, "orgs": [{"preferred_username": "lab", "roleInOrg": role}]}))
+        return bool(
+            access.trainer({"preferred_username": name, "orgs": [{"preferred_username": "lab", "roleInOrg": role}]})
+        )
 
     assert may("lab") and may("second") and may("member", "admin") and may("member", "write")
     assert not (may("member", "read") or may("firs") or may("") or access.trainer(None))

@@ -39,7 +39,8 @@ def test_start_stop_wipe_restart_goes_on_from_the_hub(browser, launch, hub, toke
     assert stopped["step"] == stopped["hub_step"] == len(rows("default")) < 500
     assert hub.model("owner/nanogpt-default").private
     expect(page.locator("#figures")).to_contain_text(f"step {stopped['step']}")
-    expect(page.locator("#chart canvas, #chart svg.marks")).to_be_visible()
+    assert len(page.locator("#chart polyline").first.get_attribute("points").split()) == stopped["step"]
+    expect(page.locator("#chart")).to_contain_text("validation")
     assert page.get_by_role("link", name="on the Hub").get_attribute("href") == f"{hub.url}/owner/nanogpt-default"
 
     space.kill()
