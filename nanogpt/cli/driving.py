@@ -39,23 +39,28 @@ def drive_space(space: str, steps_per_request: int | None, cap: float) -> dict[s
 
 
 def _drive(client: Client, steps_per_request: int | None, cap: float) -> dict[str, Any]:
-    earlier = this_start = 0.0  # if a hand-over comes late, the Space begins a new Start with what is left of `cap`
+    before, spent = client.predict(api_name="/status")["held_seconds"], 0.0
     try:
         while True:
-            job = client.submit(steps_per_request, cap - earlier - this_start, api_name="/train")
-            status = _follow(job)
-            earlier += this_start if status["start_seconds"] < this_start else 0
-            this_start = status["start_seconds"]
-            if status["state"] != "running" or earlier + this_start >= cap:
+            # A hand-over that comes late begins a new Start, which must get only what is left.
+            status = _follow(client.submit(steps_per_request, cap - spent, api_name="/train"))
+            spent = max(status["start_seconds"], status["held_seconds"] - before)
+            if status["state"] != "running":
                 return status
+            if spent >= cap:
+                return _stop(client)
     except KeyboardInterrupt:
-        say("Stopping.")
-        status = client.predict(api_name="/stop")
-        while status["state"] == "running":
-            time.sleep(0.5)
-            status = client.predict(api_name="/status")
-        say(f"Stopped. Step {status['step']:,} is saved.")
-        return status
+        return _stop(client)
+
+
+def _stop(client: Client) -> dict[str, Any]:
+    say("Stopping.")
+    status = client.predict(api_name="/stop")
+    while status["state"] == "running":
+        time.sleep(0.5)
+        status = client.predict(api_name="/status")
+    say(f"Stopped. Step {status['step']:,} is saved.")
+    return status
 
 
 def _follow(job: Any) -> dict[str, Any]:

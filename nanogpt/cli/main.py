@@ -1,5 +1,6 @@
 """The `nanogpt` command."""
 
+import io
 import os
 import sys
 from collections.abc import Callable
@@ -31,6 +32,8 @@ for panel, commands in _COMMANDS.items():
 
 def main() -> None:
     code: int | str | None = 0
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # the locale may not have every character of the text
     try:
         app(prog_name="nanogpt")
     except SystemExit as end:

@@ -102,7 +102,7 @@ def status(name: o.RunName, as_json: o.AsJson = False) -> None:
 
     run = Run.named(name)
     facts, activity = store.status(run), run.read(store.Activity)
-    if facts.state == "new":
+    if facts.checkpoint is None and facts.state != "running":
         raise checkpoint.missing(run)
     show(facts.model_dump(), as_json=as_json)
     if activity and activity.state == facts.state and not as_json:

@@ -63,8 +63,9 @@ def _rates(settings: Settings, lr: float | None) -> dict[str, float]:
         lr = lr if lr is not None else 1e-4 if settings.init_from else 3e-4
         return {"lr": lr, "embedding_lr": lr, "head_lr": lr}
     wider = settings.width / 128
+    steadier = min(2, max(1, settings.tokens_per_step / 2048) ** 0.5)  # measured up to four times the batch
     matrix_rates = {"muon": 0.02, "adamuon": 0.01 / wider**0.5, "adamw": 0.003 / wider}
-    rates = {"lr": matrix_rates[settings.optimizer], "embedding_lr": 0.3, "head_lr": 0.01 / wider**0.5}
+    rates = {"lr": steadier * matrix_rates[settings.optimizer], "embedding_lr": 0.4, "head_lr": 0.01 / wider**0.5}
     if settings.architecture != "nanochat":  # its embedding is small, is not normed, and is often the head
         rates["embedding_lr"] = rates["head_lr"]
     return {key: rate / 10 for key, rate in rates.items()} if settings.init_from else rates

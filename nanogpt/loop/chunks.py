@@ -24,6 +24,7 @@ from nanogpt.train.preload import preload
 from nanogpt.train.request import CHUNK_SECONDS, Report, Request
 
 POLL_SECONDS = 0.25
+_GRANT_SECONDS = 1.0  # a GPU is charged from a little before its worker starts; any longer wait was the queue
 _STOPPED = Ended("paused", "Stopped.")
 
 Steps = Generator[Event, None, Ended | None]  # yields events; returns how the Start ended, if it did
@@ -160,7 +161,8 @@ class Chunks:
         if refusal and report is None and refusal.answer is not Answer.KILLED:
             return (yield from self._refused(refusal, booked))
         report = report or Report(id=request.id, began=called)
-        return (yield from self._called(report, refusal, booked))
+        held = time.monotonic() - max(called, report.began - _GRANT_SECONDS)
+        return (yield from self._called(report, refusal, booked, held))
 
     def _refused(self, refusal: Refusal, booked: Booking) -> Steps:
         """No GPU was held."""
@@ -174,9 +176,9 @@ class Chunks:
             yield from self._pause(refusal.reason, RETRY_WAITS[outcome.retries - 1])
         return None
 
-    def _called(self, report: Report, refusal: Refusal | None, booked: Booking) -> Steps:
+    def _called(self, report: Report, refusal: Refusal | None, booked: Booking, held: float) -> Steps:
         """A chunk ran. Whatever the call returned or raised, the disk says how far it came."""
-        held, before = time.monotonic() - report.began, self.record
+        before = self.record
         self.current = checkpoint.latest(self.run) or self.current
         progressed = self.record.step > before.step
         self.allowance = self.allowance.after_chunk(held, progressed=progressed)

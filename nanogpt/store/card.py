@@ -76,7 +76,7 @@ def model_card(name: str, record: Record, history: History) -> str:
     if record.val_loss is not None:
         figures["Validation bits per byte"] = f"{record.val_bits_per_byte:.3f}"
         figures["Validation loss"] = f"{record.val_loss:.3f} (perplexity {math.exp(min(record.val_loss, 99)):.1f})"
-    shown = settings.model_dump(exclude_none=True, exclude={"data", "val_data", "init_from"})
+    shown = settings.model_dump(exclude_none=True, exclude={"data", "val_data", "init_from", "tokenizer"})
     load = f"""from transformers import pipeline
 
 generate = pipeline("text-generation", model={json.dumps(repo)})

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from nanogpt.data.source import Value
 from nanogpt.store import lock, metrics
-from nanogpt.store.checkpoint import latest
+from nanogpt.store.checkpoint import folders, latest
 from nanogpt.store.run import Run
 
 State = Literal["new", "running", "paused", "out_of_quota", "finished", "failed"]
@@ -57,7 +57,7 @@ def status(run: Run) -> Status:
     is_held = lock.holder(run) is not None  # asked first: once it is free, all that follows is final
     checkpoint, activity = latest(run), run.read(Activity)
     if checkpoint is None:
-        return Status(run=run.name, state="running" if is_held else "new")
+        return Status(run=run.name, state="running" if is_held else "failed" if folders(run) else "new")
     record, note = checkpoint.record, run.read(HubNote)
     state: State = "paused"
     if is_held:

@@ -15,6 +15,7 @@ from nanogpt.web.train_tab import steps_from
 
 
 def add_routes(desk: Desk) -> None:
+    @toasting
     def on_status() -> dict[str, Any]:
         """Where the default run stands."""
         return status(desk.default_run).model_dump()

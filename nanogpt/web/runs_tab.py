@@ -33,6 +33,7 @@ def build_runs_tab(desk: Desk, tabs: gr.Tabs, tab: gr.Tab) -> None:
     compared = gr.Dropdown(label="Compare", multiselect=True, allow_custom_value=True)
     chart = gr.HTML(elem_id="comparison")
 
+    @markup.toasting
     def on_select(profile: gr.OAuthProfile | None) -> tuple[str, Any, Any]:
         facts = [status(run) for run in checkpoint.local_runs()]
         rows = [

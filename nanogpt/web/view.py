@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nanogpt import units
+from nanogpt.errors import UserError, explain
 from nanogpt.hub_client import page_of
 from nanogpt.loop import booking
 from nanogpt.loop.booking import Cost
@@ -34,16 +35,16 @@ _reading = threading.Lock()
 @dataclass(frozen=True)
 class View:
     summary: str  # HTML, as is each text but the log
-    figures: str
-    advice: str
-    samples: str
-    log: str
-    chart: str
-    slider: tuple[int, int, bool]  # its value, its maximum, and whether it may be moved
-    can_start: bool
-    can_stop: bool
-    offers_sample: bool
-    is_diverged: bool
+    figures: str = ""
+    advice: str = ""
+    samples: str = ""
+    log: str = ""
+    chart: str = ""
+    slider: tuple[int, int, bool] = (booking.MIN_STEPS, 100, False)  # its value, its maximum, whether it moves
+    can_start: bool = False
+    can_stop: bool = False
+    offers_sample: bool = False
+    is_diverged: bool = False
 
 
 @functools.lru_cache(maxsize=32)
@@ -60,6 +61,13 @@ def history_of(run: Run) -> tuple[dict[str, list[Point]], list[tuple[int, str]]]
 
 def view(desk: Desk, *, is_trainer: bool) -> View:
     """Those who are not trainers see the state and the curves, and no text that could come from the data."""
+    try:
+        return _view(desk, is_trainer=is_trainer)
+    except UserError as error:  # such as a run of a newer format; the other tabs must still work
+        return View(markup.headline(desk.run.name, "failed", explain(error)))
+
+
+def _view(desk: Desk, *, is_trainer: bool) -> View:
     run = desk.run
     facts, current, note = status(run), checkpoint.latest(run), run.read(HubNote)
     curves, texts = history_of(run)
@@ -108,7 +116,7 @@ def _sentence(run: Run, facts: Status, plan: Plan | None, *, is_trainer: bool) -
         stopping = "Stopping. " if run.stop_flag.exists() else ""
         is_ours = holder is None or holder.who.startswith(access.LOCAL_USER)
         return f"{stopping}{doing(run)}…" + ("" if is_ours or holder is None else f" Started by {holder.who}.")
-    if plan:
+    if plan and facts.state == "new":
         return (
             f"Press Start to train a GPT of {units.count(plan.parameters)} parameters, "
             f"in about {units.duration(plan.seconds)} of {plan.device.upper()} time."

@@ -21,7 +21,7 @@ LINES = "".join(json.dumps({"text": text}) + "\n" for text in TEXTS).encode()
 
 
 def source_of(kind, folder, hub):
-    path, ids = folder / f"data.{kind}", [gpt2_tokenizer(50_257).encode(text) for text in TEXTS]
+    path, ids = folder / f"data.{kind}", list(map(gpt2_tokenizer(50_257).encode, TEXTS))
     match kind:
         case "txt":
             path.write_text("\n".join(TEXTS))
@@ -170,6 +170,6 @@ def test_prepared_tokens_are_the_texts_and_bring_their_tokenizer(tmp_path, hub):
     ids = [
         token for row in pq.read_table(tmp_path / "tokens" / "tokens.parquet")["input_ids"].to_pylist() for token in row
     ]
-    assert ids == [token for text in TEXTS for token in [*gpt2_tokenizer(700).encode(text), 699]]
+    assert ids == [token for tokens in map(gpt2_tokenizer(700).encode, TEXTS) for token in [*tokens, 699]]
     hub.repos.clear()
     assert trained(data=str(tmp_path / "tokens"), steps=2).record.settings.vocab_size == 700

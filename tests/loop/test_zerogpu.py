@@ -43,7 +43,7 @@ def test_one_start_spends_the_quota_and_no_chunk_is_killed(launch, factor, reque
     )
     status = start(space)
     print(
-        f"held {scheduler.held:.1f} of {quota} s in {len(scheduler.grants)} calls, {status['step_seconds']:.1f} in steps"
+        f"held {scheduler.held:.1f} of {quota} s, {len(scheduler.grants)} calls, {status['step_seconds']:.1f} in steps"
     )
     assert 0.9 * quota <= scheduler.held <= quota and not any(grant.killed_at_deadline for grant in scheduler.grants)
     assert status["step"] == len(rows("default"))

@@ -95,7 +95,7 @@ def test_a_name_cannot_be_a_path_or_markup(name):
 def test_one_trainer_a_run_and_a_dead_one_frees_it():
     run = Run.named("run")
     trained(steps=4, until=1)
-    code = "from nanogpt.store import lock, run\nwith lock.hold(run.Run.named('run'), 'someone'): print(flush=True); input()"
+    code = "import nanogpt.store.lock as l\nwith l.hold(l.Run.named('run'), 'someone'): print(flush=True); input()"
     with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
         other.stdout.readline()
         assert status(run).state == "running"

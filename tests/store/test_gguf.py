@@ -11,7 +11,7 @@ from nanogpt.model.sampling import Sampling
 from nanogpt.store.gguf import export_gguf
 from nanogpt.train.evaluation import continuation
 from tests.conftest import skip_outside_ci
-from tests.runs import trained
+from tests.runs import documents, trained
 
 PROMPT = "The value of the café's 12 objects is"
 
@@ -30,7 +30,8 @@ def llama(tool, *arguments):
     "given", [{"kv_heads": 1}, {"tokenizer": "bytes"}, {"preset": "classic", "lr": 3e-3, "warmup_steps": 5}], ids=str
 )
 def test_llama_cpp_gives_the_same_tokens_and_the_same_greedy_text(tmp_path, given):
-    folder = trained(steps=150, depth=2, width=64, context=96, **given).folder
+    (tmp_path / "a.txt").write_text(" ".join(documents(60) * 9))
+    folder = trained(data=str(tmp_path / "a.txt"), steps=150, depth=2, width=64, context=96, **given).folder
     file, tokenizer = export_gguf(folder, tmp_path / "a.gguf", "run"), Tokenizer.load(folder)
     assert json.loads(llama("tokenize", "-m", file, "--ids", "--log-disable")) == tokenizer.prompt(PROMPT)
     ours = "".join(continuation(load_model(folder), tokenizer, PROMPT, Sampling(30, temperature=0), 96, "fp32"))

@@ -105,12 +105,12 @@ def test_locally_it_binds_to_loopback_asks_no_login_and_takes_no_path(launch, tm
     assert "Parameters" in call(http, plan["id"], form)
     for changes in (
         {1: "A Hub dataset", 2: path},
-        {1: "Your files", 3: [{"path": path}]},
+        {1: "Your files", 3: [{"path": path, "meta": {"_type": "gradio.FileData"}}]},
         {6: str(tmp_path)},
         *({7: f"{key}={path}"} for key in ("data", "val_data", "tokenizer", "init_from")),
     ):
         said = call(http, plan["id"], [changes.get(index, value) for index, value in enumerate(form)])
-        assert re.search("not a name on the Hub|not among the uploads", said) and "words from" not in said, json.dumps(
+        assert re.search("not a name on the Hub|not among the uploads|\"success\":false", said) and "words from" not in said, json.dumps(
             changes
         )
 

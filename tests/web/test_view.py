@@ -40,6 +40,11 @@ def test_a_space_with_no_repo_warns_that_a_restart_wipes_it(monkeypatch):
     assert "wipes its disk" not in view(Desk(Lender()), is_trainer=True).summary
 
 
+def test_a_run_that_cannot_be_opened_is_a_message_on_the_page():
+    (trained("default", steps=1, until=0).folder / "manifest.json").write_text('{"format": 99}')
+    assert "Upgrade nanogpt" in view(Desk(Lender()), is_trainer=True).summary
+
+
 def test_a_ticket_works_once_and_an_untaken_one_frees_the_run(monkeypatch):
     monkeypatch.setattr(relay, "GRACE_SECONDS", 0.5)
     freed = threading.Event()
