@@ -50,7 +50,9 @@ def test_a_wheel_trains_and_deploys_from_outside_the_checkout(tmp_path, token):
         assert result.returncode == 0, result.stderr
         return result.stdout
 
-    shutil.copytree(ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "checkpoints", "*.egg-info", "build"))
+    shutil.copytree(
+        ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "checkpoints", "*.egg-info", "build")
+    )
     run(sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir=.", "source")
     shutil.rmtree(tmp_path / "source")
     run(sys.executable, "-m", "venv", "--without-pip", "env")

@@ -51,7 +51,9 @@ def entry_for(name: str, ours: Settings, execution: Execution, device: hardware.
         "schedule": "cosine",
         "lr_floor": 0.1,
     }
-    shape = {"architecture": "gpt2", "vocab_size": PADDED_GPT2_SIZE, "kv_heads": ours.heads} if name == GPT2 else {}
+    heads = ours.heads if ours.width % 64 else ours.width // 64
+    gpt2 = {"architecture": "gpt2", "vocab_size": PADDED_GPT2_SIZE, "mlp_width": 4 * ours.width}
+    shape = gpt2 | {"heads": heads, "kv_heads": heads} if name == GPT2 else {}
     settings = ours.changed(**recipe, **shape, lr=3e-3 * (128 / ours.width) ** 0.5)
     if device.kind == "gpu":  # stock models hold all their logits
         whole = settings.model_copy(update={"architecture": "gpt2"})

@@ -30,7 +30,7 @@ _GPT2_RECIPE = {
 }
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "tiny": _shape(2, 128, 2, 256, 4096, 8) | {"steps": 2000},
+    "tiny": _shape(2, 128, 1, 256, 4096, 8) | {"steps": 2000},
     "mini": _shape(4, 256, 4, 256, 8192, 64) | {"steps": 4000},
     "small": _shape(6, 384, 6, 512, 8192, 128) | {"steps": 4000},
     "medium": _shape(8, 512, 4, 1024, 16_384, 128) | {"steps": 9000},
@@ -53,7 +53,8 @@ def new_settings(given: Given, base: Given | None = None) -> Settings:
         values |= {key: None for key in LENGTHS if key != length}
     elif not any(values.get(key) for key in LENGTHS):
         values["steps"] = PRESETS[name]["steps"]
-    values = {"kv_heads": values["heads"], "mlp_width": 4 * values["width"]} | values
+    mlp_ratio = 2 if name == "tiny" else 4  # at that size the time is better spent on more steps
+    values = {"kv_heads": values["heads"], "mlp_width": mlp_ratio * values["width"]} | values
     return checked(_rates(checked(values), values.get("lr")) | values)
 
 

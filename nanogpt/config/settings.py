@@ -44,9 +44,9 @@ class Settings(BaseModel):
     )
     depth: int = setting(2, "Transformer blocks.", ge=1, le=256)
     width: int = setting(128, "Size of the residual stream.", ge=2, le=32_768)
-    heads: int = setting(2, "Attention heads.", ge=1)
-    kv_heads: int = setting(2, "Key-value heads. Follows `heads` unless set.", ge=1)
-    mlp_width: int = setting(512, "Hidden size of the MLP. Four times `width` unless set.", ge=1)
+    heads: int = setting(1, "Attention heads.", ge=1)
+    kv_heads: int = setting(1, "Key-value heads. Follows `heads` unless set.", ge=1)
+    mlp_width: int = setting(256, "Hidden size of the MLP. Four times `width` (two in `tiny`) unless set.", ge=1)
     context: int = setting(256, "Tokens that the model sees at once.", ge=2, le=2**20)
     vocab_size: int = setting(4096, "Tokens in the vocabulary, end-of-text included.", ge=257, le=2**20)
     dropout: float = setting(0.0, "Dropout on attention weights and on each block's outputs.", ge=0, lt=1)
@@ -71,7 +71,7 @@ class Settings(BaseModel):
     # Optimizer
     optimizer: Literal["muon", "adamuon", "adamw"] = setting("muon", "What updates the block matrices.")
     lr: float = setting(0.02, "Peak rate of the block matrices. Derived unless set.", ge=0)
-    embedding_lr: float = setting(0.3, "Peak AdamW rate of the embedding. Derived unless set.", ge=0)
+    embedding_lr: float = setting(0.4, "Peak AdamW rate of the embedding. Derived unless set.", ge=0)
     head_lr: float = setting(0.01, "Peak AdamW rate of the head and of vectors. Derived unless set.", ge=0)
     momentum: float = setting(0.9, "Momentum of Muon and AdaMuon.", ge=0, lt=1)
     beta1: float = setting(0.7, "AdamW's first beta.", ge=0, lt=1)
@@ -85,7 +85,7 @@ class Settings(BaseModel):
 
     # Validation and records
     eval_every: int = setting(0, "Steps between validations. 0: at each chunk's end.", free=True, ge=0)
-    eval_batches: int = setting(8, "Batches that a validation reads, at most.", ge=1)
+    eval_batches: int = setting(4, "Batches that a validation reads, at most.", ge=1)
     patience: int = setting(0, "Stop after this many validations with no new best. 0: never.", free=True, ge=0)
     keep_every: int = setting(0, "Steps between milestone checkpoints. 0: none.", free=True, ge=0)
     sample_every: int = setting(0, "Steps between samples. 0: at each chunk's end.", free=True, ge=0)

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from nanogpt.model.interface import Compiler, LanguageModel
-from nanogpt.model.loss import SOFT_CAP, head_loss, loss_and_slope
+from nanogpt.model.loss import SOFT_CAP, TileFunction, head_loss, tile_loss
 
 NORM_EPS = 1e-6
 ROPE_BASE = 10_000.0
@@ -159,7 +159,7 @@ class Trunk(nn.Module):
 
     def forward(self, tokens: Tensor, cache: list[KVCache] | None = None) -> Tensor:
         start = cache[0].length if cache else 0
-        cos, sin = (table[start : start + tokens.size(1)] for table in (self.cos, self.sin))
+        cos, sin = (table[start : start + tokens.size(1)].clone() for table in (self.cos, self.sin))
         run: Callable[..., Tensor] = self.train_block if self.training else Block.forward
         x = norm(self.embed_tokens(tokens))
         for index, block in enumerate(self.layers):
@@ -174,11 +174,11 @@ class GPT(LanguageModel):
         self.model = Trunk(shape)
         self.lm_head = nn.Linear(shape.width, shape.vocab_size, bias=False, device="meta")
         self.load_state_dict(weights, assign=True)
-        self.loss_and_slope: Callable[..., tuple[Tensor, Tensor]] = loss_and_slope
+        self.tile_loss: TileFunction = tile_loss
 
     def forward(self, inputs: Tensor, targets: Tensor) -> Tensor:
         hidden = self.model(inputs).flatten(0, 1)
-        return head_loss(hidden, self.lm_head.weight, targets.flatten(), self.loss_and_slope)
+        return head_loss(hidden, self.lm_head.weight, targets.flatten(), self.tile_loss)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return SOFT_CAP * torch.tanh(self.lm_head(hidden).float() / SOFT_CAP)
@@ -190,7 +190,7 @@ class GPT(LanguageModel):
     def compile_training(self, compiler: Compiler) -> None:
         # One block serves every layer and one tile the whole loss, so compile time does not grow with either.
         self.model.train_block = compiler(Block.forward)
-        self.loss_and_slope = compiler(loss_and_slope)
+        self.tile_loss = compiler(tile_loss)
 
     def embedding_and_head(self) -> tuple[list[nn.Parameter], nn.Parameter]:
         return [self.get_parameter("model.embed_tokens.weight")], self.get_parameter("lm_head.weight")

@@ -5,7 +5,7 @@ each tile yields its gradients while it is still in cache, so the backward pass 
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ CPU_TILE_LOGITS = 2**20
 GPU_TILE_LOGITS = 2**28
 MIN_TILE_ROWS = 128  # with fewer, streaming the head's weights takes longer than multiplying by them
 
-TileFunction = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+TileFunction = Callable[[Tensor, Tensor], "Tile"]
 
 
 def head_loss(hidden: Tensor, weight: Tensor, targets: Tensor, tile_function: TileFunction) -> Tensor:
@@ -39,15 +39,28 @@ def tile_rows(tokens: int, vocab_size: int, device: str) -> int:
     return next(tokens // tiles for tiles in range(fewest_tiles, tokens + 1) if tokens % tiles == 0)
 
 
-def loss_and_slope(raw: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """A tile's summed loss, and its derivative by the uncapped logits `raw` (rows, vocabulary)."""
-    tanh = _tanh(raw.float() / SOFT_CAP)
+class Tile(NamedTuple):
+    """The loss's derivative by the uncapped logits is `slope` × `scale`, once `target_slope` is put in its place.
+
+    Leaving both to the caller's small tensors lets one pass over the logits do.
+    """
+
+    loss: Tensor
+    slope: Tensor  # (rows, vocabulary)
+    target_slope: Tensor  # (rows, 1)
+    scale: Tensor  # (rows, 1)
+
+
+def tile_loss(raw: Tensor, targets: Tensor) -> Tile:
+    """`raw` (rows, vocabulary) are the uncapped logits, and `targets` is (rows, 1)."""
+    tanh, target_tanh = _tanh(raw.float() / SOFT_CAP), _tanh(raw.gather(1, targets).float() / SOFT_CAP)
     odds = torch.exp(SOFT_CAP * tanh)  # capped logits cannot overflow, so no maximum is subtracted
     total = odds.sum(dim=1, keepdim=True)
-    is_target = torch.arange(raw.size(1), device=raw.device, dtype=torch.int32) == targets[:, None].int()
-    slope = (odds * total.reciprocal() - is_target.float()) * (1 - tanh * tanh)
-    target_logit = SOFT_CAP * _tanh(raw.gather(1, targets[:, None]).float() / SOFT_CAP)
-    return (total.log() - target_logit).sum(), slope.to(raw.dtype)
+    slope, scale = odds * (1 - tanh * tanh), total.reciprocal()
+    target_slope = (torch.exp(SOFT_CAP * target_tanh) - total) * (1 - target_tanh * target_tanh)
+    if raw.dtype == torch.float16:  # too narrow for the odds themselves
+        slope, target_slope, scale = slope * scale, target_slope * scale, torch.ones_like(scale)
+    return Tile((total.log() - SOFT_CAP * target_tanh).sum(), slope.to(raw.dtype), target_slope.to(raw.dtype), scale)
 
 
 def _tanh(x: Tensor) -> Tensor:
@@ -68,19 +81,20 @@ class _HeadLoss(torch.autograd.Function):
         autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
         dtype = torch.get_autocast_dtype(device) if autocast else weight.dtype
         head, inputs = weight.detach().to(dtype), hidden.detach().to(dtype)
-        d_hidden, d_weight, losses = torch.empty_like(inputs), torch.zeros_like(weight), []
-        for h, t, d_h in zip(inputs.split(rows), targets.split(rows), d_hidden.split(rows), strict=True):
-            loss, slope = tile_function(h @ head.T, t)
+        d_hidden, d_weight, losses = torch.empty_like(hidden), torch.zeros_like(weight), []
+        for h, t, d_h in zip(inputs.split(rows), targets[:, None].split(rows), d_hidden.split(rows), strict=True):
+            loss, slope, target_slope, scale = tile_function(h @ head.T, t.clone())
             losses.append(loss)
-            torch.mm(slope, head, out=d_h)
+            slope.scatter_(1, t, target_slope)
+            torch.mul(slope @ head, scale, out=d_h)
             if dtype == d_weight.dtype:
-                d_weight.addmm_(slope.T, h)
+                d_weight.addmm_(slope.T, h * scale)
             else:
-                d_weight += (slope.T @ h).float()
+                d_weight += slope.T @ (h * scale).to(dtype)
         ctx.save_for_backward(d_hidden, d_weight)
         return torch.stack(losses).sum()
 
     @staticmethod
     def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor, Tensor, None, None, None]:
         d_hidden, d_weight = ctx.saved_tensors
-        return d_hidden.float() * d_loss, d_weight * d_loss, None, None, None
+        return d_hidden * d_loss, d_weight * d_loss, None, None, None

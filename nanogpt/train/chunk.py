@@ -28,7 +28,7 @@ from nanogpt.train.request import CHUNK_SECONDS, Report, Request
 from nanogpt.train.state import Batches, restore, stage
 from nanogpt.train.team import ALONE, Team
 
-SAMPLE = Sampling(max_tokens=40)
+SAMPLE = Sampling(max_tokens=32)
 
 
 class Burst(NamedTuple):
@@ -40,6 +40,8 @@ class Burst(NamedTuple):
 
 def run_chunk(request: Request, team: Team = ALONE, granted: float | None = None) -> Report:
     """Failures come back as values: ZeroGPU would keep only an exception's class name."""
+    if granted:  # a fresh fork: collecting the parent's objects would copy every page that they are on
+        gc.freeze()
     clock = Clock(request, granted or time.monotonic(), posts=team.leads)
     failure = None
     try:
@@ -93,6 +95,7 @@ class Chunk:
         self.saved, self.record = checkpoint, checkpoint.record.but(execution=execution)
         self.settings, self.execution = self.record.settings, execution
         self.first_step = self.record.step
+        self.step_seconds_before = self.record.step_seconds - clock.spent("steps")  # a failed attempt's are lost
         self.learner = restore(checkpoint.folder, self.record, execution, device.torch, team)
         self.batches = Batches(request, self.record, device.torch, team)
         self.rows: list[metrics.Row] = []  # the last burst's, unwritten so that the chunk's end can add to them
@@ -139,7 +142,6 @@ class Chunk:
 
     def _note(self, burst: Burst, results: list[list[float]], seconds: float) -> None:
         self.clock.count(len(results), seconds)
-        is_timed = self.clock.report.phase == "steps"
         steps_per_second = len(results) / seconds
         peak = self.execution.peak_flops * self.team.size
         speed = {
@@ -152,11 +154,7 @@ class Chunk:
             self._check_finite(step + 1, "gradient", 0 if is_skipped else norm)
             row = {"step": step + 1, "loss": round(loss, 6), "lr": float(f"{rate * self.settings.lr:.6g}")}
             self.rows.append(row | {"grad_norm": None if is_skipped else round(norm, 5)} | speed)
-        self.record = self.record.but(
-            step=burst.steps.stop,
-            loss=results[-1][0],
-            step_seconds=self.record.step_seconds + is_timed * seconds,
-        )
+        self.record = self.record.but(step=burst.steps.stop, loss=results[-1][0])
 
     def _at_intervals(self) -> None:
         """All that happens at set steps, and so the same wherever chunks end."""
@@ -245,6 +243,7 @@ class Chunk:
             self.record = self.record.but(
                 loss_scaler=learner.scaler.state_dict(),
                 pace=self.clock.pace(self.record),
+                step_seconds=self.step_seconds_before + self.clock.spent("steps"),
                 held_seconds=self.request.held_seconds + self.clock.elapsed,
                 peak_memory=max(self.record.peak_memory, hardware.peak_memory(self.device)),
             )

@@ -58,7 +58,14 @@ class Clock:
         self._steps_ended = self.elapsed
         if self.report.phase == "steps":
             self._steps_began = self._steps_began if self.steps else self._steps_ended - seconds
+            if not self.steps:  # the step that compiled was a step too, and is taken to have lasted as long
+                moved = min(self._phases["compile"], seconds / steps)
+                self._phases["compile"] -= moved
+                self._phases["steps"] += moved
             self.steps, self.step_seconds = self.steps + steps, self.step_seconds + seconds
+
+    def spent(self, phase: Phase) -> float:
+        return self._phases[phase]
 
     def step_time(self, record: Record) -> float | None:
         """The seconds that a step takes, validations and samples on the way included."""

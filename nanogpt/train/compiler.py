@@ -1,5 +1,6 @@
 """`torch.compile`, set up to compile once for a shape and a device and to start quickly from its cache."""
 
+import importlib
 import multiprocessing
 import sys
 from contextlib import suppress
@@ -7,9 +8,25 @@ from functools import partial
 
 from nanogpt.config.settings import CompileMode
 from nanogpt.model.interface import Compiler
+from nanogpt.train.estimates import DeviceKind
 
 # CUDA graphs reuse their outputs' memory, which a block that is called once a layer cannot allow.
 _MODES = {"default": None, "max-autotune": "max-autotune-no-cudagraphs"}
+
+_LAZY = (
+    ("torch._dynamo.repro.after_dynamo", None),
+    ("torch._inductor.compile_fx", None),
+    ("torch.export._trace", None),
+    ("torch.distributed.tensor.experimental", None),
+    ("torch.fx.experimental.validator", None),
+    ("sympy.tensor.tensor", None),
+    ("torch._dynamo.backends.registry", "_lazy_import"),
+    ("torch._inductor.codegen.common", "init_backend_registration"),
+    ("torch._inductor.codecache", "torch_key"),
+    ("torch._inductor.cpu_vec_isa", "pick_vec_isa"),
+)
+_EMPTY_KERNEL = """#include <torch/csrc/inductor/cpp_prefix.h>
+extern "C" void kernel(float* x) { at::vec::Vectorized<float>(0).store(x); }"""
 
 
 def compiler(mode: CompileMode = "default") -> Compiler:
@@ -28,10 +45,18 @@ def is_compile_failure(error: BaseException) -> bool:
     return kinds is not None and isinstance(error, kinds.TorchDynamoException)
 
 
-def warm_up() -> None:
-    """Do now, off the GPU's clock, what a first compile in each forked worker would otherwise do."""
-    from torch._inductor import codecache, cpu_vec_isa
+def warm_up(kind: DeviceKind) -> None:
+    """Do now, off the GPU's clock, what a first compile in each forked worker would otherwise do.
 
-    with suppress(Exception):  # there may be no C++ compiler, and the chunk will say so
-        codecache.torch_key()
-        cpu_vec_isa.pick_vec_isa()
+    All of it is optional. These are the compiler's insides, which move between versions, and there may be no C++
+    compiler to probe with; the chunk will then say so.
+    """
+    for module, function in _LAZY:
+        with suppress(Exception):
+            loaded = importlib.import_module(module)
+            if function:
+                getattr(loaded, function)()
+    if kind == "cpu":  # the first kernel that a process loads has the C++ headers checked, or compiled
+        with suppress(Exception):
+            kernels = importlib.import_module("torch._inductor.codecache").CppPythonBindingsCodeCache
+            kernels.load_pybinding(["float*"], _EMPTY_KERNEL)

@@ -120,10 +120,11 @@ class Optimizer:
         self.param_groups = [{"params": [self.weights]}]  # where torch's GradScaler looks for gradients
 
     def _adopt(self, parameter: nn.Parameter, start: int) -> None:
+        """`.data` shares the memory but is no view: tracing views costs each new worker a third of a second."""
         place = slice(start, start + parameter.numel())
         home = nn.Parameter(self.weights[place].view_as(parameter).copy_(parameter.detach()).data)
         torch.utils.swap_tensors(parameter, home)
-        parameter.grad = self.grads[place].view_as(parameter)  # autograd adds to it in place
+        parameter.grad = self.grads[place].view_as(parameter).data  # autograd adds to it in place
 
     def _group(self, name: str, parameters: list[nn.Parameter], place: slice, settings: Settings) -> Group:
         weights, grads = self.weights[place], self.grads[place]

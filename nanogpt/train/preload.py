@@ -14,7 +14,7 @@ def preload(checkpoint: Checkpoint, kind: estimates.DeviceKind, *, forks: bool) 
     if compiles is None:
         compiles = forks or estimates.repays_compiling(settings, record.parameters, record.total_steps, kind)
     if compiles:
-        compiler.warm_up()
+        compiler.warm_up(kind)
     if settings.architecture != "nanochat":
         from nanogpt.model import stock
 

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import gradio as gr
-from gradio.utils import get_upload_folder
 
 from nanogpt import units
 from nanogpt.config.files import parse_pairs
@@ -88,12 +87,10 @@ def build_new_run_tab(desk: Desk, tabs: gr.Tabs) -> None:
     def on_source(chosen: str) -> tuple[Any, Any]:
         return gr.update(visible=chosen == DATASET), gr.update(visible=chosen == UPLOAD)
 
-    # With no preprocessing Gradio fetches no file or URL that a request names; `_uploaded` checks them instead.
-    checked = QUEUED | {"preprocess": False}
     waiting: dict[str, Any] = {"js": f"() => {markup.note('Reading the text…')!r}", "outputs": plan}
     source.change(on_source, source, [dataset, files], **DIRECT)
-    plan_button.click(None, **waiting).then(on_plan, form, plan, **checked)
-    create_button.click(None, **waiting).then(on_create, form, [plan, tabs], **checked)
+    plan_button.click(None, **waiting).then(on_plan, form, plan, **QUEUED)
+    create_button.click(None, **waiting).then(on_create, form, [plan, tabs], **QUEUED)
 
 
 def _given(source: str, dataset: str, budget: str, preset: str, origin: str, more: str) -> dict[str, Any]:
@@ -123,10 +120,8 @@ def hub_name(text: str, pattern: str = REPO_ID) -> str:
     return name
 
 
-def _uploaded(files: Any) -> list[Path]:
-    paths = [Path(str(file.get("path"))).resolve() for file in files or () if isinstance(file, dict)]
-    if not paths:
+def _uploaded(files: list[str] | None) -> list[Path]:
+    """Gradio has checked that they are uploads."""
+    if not files:
         raise UserError("Upload one or more files first.")
-    if not all(path.is_relative_to(Path(get_upload_folder()).resolve()) and path.is_file() for path in paths):
-        raise UserError("Those files are not among the uploads. Upload them again.")
-    return sorted(paths, key=lambda path: path.name)
+    return sorted(map(Path, files), key=lambda path: path.name)

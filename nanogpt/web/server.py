@@ -1,5 +1,6 @@
 """Serves the page: guards the routes that move files, and saves before it exits."""
 
+import json
 import multiprocessing
 import os
 import signal
@@ -11,8 +12,9 @@ from typing import NoReturn
 
 import gradio as gr
 from starlette.middleware import Middleware
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from nanogpt.store.run import home
 from nanogpt.train.request import is_compiling
@@ -21,6 +23,7 @@ from nanogpt.web.desk import Desk
 from nanogpt.web.downloads import DOWNLOAD_ROUTE
 from nanogpt.web.new_run_tab import MAX_UPLOAD_BYTES
 
+_VISITOR_BYTES = 2**16
 _EXIT_SECONDS = 120  # for the last save and upload
 
 # What a visitor needs under /gradio_api/ to watch. Events pass, since each handler checks its caller.
@@ -39,21 +42,47 @@ _OPEN = {
 
 
 class TrainersOnly:
-    """Gradio lets anyone upload to its cache and read from it. This closes those routes, and our downloads."""
+    """Gradio lets anyone upload to its cache, read from it, and fill it from a URL named in any event's input.
+
+    This closes all three, and our downloads.
+    """
 
     def __init__(self, app: ASGIApp) -> None:
         self.app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        parts = [part for part in scope.get("path", "").split("/") if part]
-        under_api = parts[parts.index("gradio_api") + 1 :] if "gradio_api" in parts else None
-        is_guarded = "download" in parts or (under_api and under_api[0] not in _OPEN)
         sign_in = scope.get("session", {}).get("oauth_info") or {}
         profile = sign_in.get("userinfo") if sign_in.get("expires_at", 0) > time.time() else None
-        if is_guarded and not access.trainer(profile):
-            await PlainTextResponse("Sign in as this Space's owner first.", 403)(scope, receive, send)
-        else:
-            await self.app(scope, receive, send)
+        if scope["type"] != "http" or access.trainer(profile):
+            return await self.app(scope, receive, send)
+        body = None if _moves_files(scope["path"]) else await _plain_body(Request(scope, receive))
+        if body is None:
+            return await PlainTextResponse("Sign in as this Space's owner first.", 403)(scope, receive, send)
+        unread = [{"type": "http.request", "body": body}]
+
+        async def replay() -> Message:
+            return unread.pop() if unread else await receive()
+
+        return await self.app(scope, replay, send)
+
+
+def _moves_files(path: str) -> bool:
+    parts = [part for part in path.split("/") if part]
+    under_api = parts[parts.index("gradio_api") + 1 :] if "gradio_api" in parts else []
+    return "download" in parts or bool(under_api and under_api[0] not in _OPEN)
+
+
+async def _plain_body(request: Request) -> bytes | None:
+    """None unless it is empty, or short JSON that names no file."""
+    body, keys = b"", set[str]()
+    try:
+        async for part in request.stream():
+            if len(body := body + part) > _VISITOR_BYTES:
+                return None
+        json.loads(body or b"0", object_hook=keys.update)
+    except (ValueError, RecursionError, ClientDisconnect):
+        return None
+    return None if "path" in keys else body
 
 
 def serve(page: gr.Blocks, desk: Desk) -> NoReturn:

@@ -56,7 +56,7 @@ def test_steps_override_a_budget_and_a_budget_the_preset():
 
 def test_derived_settings_follow_what_was_given():
     settings = new_settings(parse_pairs(["width=256", "heads = 8"]))
-    assert (settings.kv_heads, settings.mlp_width) == (8, 1024)
+    assert (settings.kv_heads, settings.mlp_width) == (8, 512)
     assert new_settings({"preset": "classic", "lr": 1e-3}).embedding_lr == 1e-3
 
 

@@ -70,6 +70,9 @@ def test_visitors_change_nothing_and_get_no_file(launch, hub, home, token, tmp_p
         said = "".join(call(http, event["id"], values(event)) for event in events)
         assert "may do that" in said and "words from" not in said + http.get("/config").text and token not in said
         assert not [path for path in paths if http.get(path).is_success]
+        for event in events:
+            data = [{"path": f"{hub.url}/a.txt", "meta": {"_type": "gradio.FileData"}}] * max(1, len(event["inputs"]))
+            assert http.post("/gradio_api/queue/join", json={"fn_index": event["id"], "data": data}).status_code == 403
         assert http.post("/gradio_api/upload", files={"files": ("a.txt", "a")}).status_code == 403
     for claim in (None, STRANGER_TOKEN, "forged"):
         client = space.client(claim)
@@ -110,7 +113,7 @@ def test_locally_it_binds_to_loopback_asks_no_login_and_takes_no_path(launch, tm
         *({7: f"{key}={path}"} for key in ("data", "val_data", "tokenizer", "init_from")),
     ):
         said = call(http, plan["id"], [changes.get(index, value) for index, value in enumerate(form)])
-        assert re.search("not a name on the Hub|not among the uploads|\"success\":false", said) and "words from" not in said, json.dumps(
+        assert re.search('not a name on the Hub|"success":false', said) and "words from" not in said, json.dumps(
             changes
         )
 
