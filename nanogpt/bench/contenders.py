@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nanogpt.config.presets import NANOGPT_RECIPE
 from nanogpt.config.settings import Settings
 from nanogpt.data.tokenizer import GPT2_SIZE
 from nanogpt.model.folder import config_for, new_model
@@ -43,18 +44,10 @@ def entry_for(name: str, ours: Settings, execution: Execution, device: hardware.
     """A baseline keeps our depth, width, context, batch and precision, and takes nanoGPT's optimizer."""
     if name == OURS:
         return Entry(name, ours, execution, device)
-    recipe = {
-        "optimizer": "adamw",
-        "beta1": 0.9,
-        "beta2": 0.95,
-        "weight_decay": 0.1,
-        "schedule": "cosine",
-        "lr_floor": 0.1,
-    }
     heads = ours.heads if ours.width % 64 else ours.width // 64
     gpt2 = {"architecture": "gpt2", "vocab_size": PADDED_GPT2_SIZE, "mlp_width": 4 * ours.width}
     shape = gpt2 | {"heads": heads, "kv_heads": heads} if name == GPT2 else {}
-    settings = ours.changed(**recipe, **shape, lr=3e-3 * (128 / ours.width) ** 0.5)
+    settings = ours.changed(**NANOGPT_RECIPE, **shape, lr=3e-3 * (128 / ours.width) ** 0.5)
     if device.kind == "gpu":  # stock models hold all their logits
         whole = settings.model_copy(update={"architecture": "gpt2"})
         fitting = hardware.fitting_micro_batch(whole, device, settings.batch_size)
@@ -96,10 +89,7 @@ class Baseline(Contender):
         self.loss = compiler()(_mean_loss) if entry.execution.compile else _mean_loss
         matrices = [x for x in self.model.parameters() if x.ndim >= 2]
         vectors = [x for x in self.model.parameters() if x.ndim < 2]
-        groups = [
-            {"params": matrices, "weight_decay": settings.weight_decay},
-            {"params": vectors, "weight_decay": 0.0},
-        ]
+        groups = [{"params": matrices, "weight_decay": settings.weight_decay}, {"params": vectors, "weight_decay": 0.0}]
         self.optimizer = torch.optim.AdamW(groups, settings.lr, (settings.beta1, settings.beta2), fused=True)
         self.scaler = torch.GradScaler(entry.device.torch.type, enabled=entry.execution.dtype == "fp16")
 

@@ -108,11 +108,7 @@ def trained(entry: Entry, text: Text, steps: int) -> float:
 
 
 def quality(
-    entries: Sequence[Entry],
-    texts: Mapping[str, Text],
-    step: Mapping[str, float],
-    seconds: float,
-    say: Notify,
+    entries: Sequence[Entry], texts: Mapping[str, Text], step: Mapping[str, float], seconds: float, say: Notify
 ) -> dict[str, Any]:
     """Time is steps × the median step of the interleaved rounds. Each baseline gets its best of three rates."""
     results: dict[str, Any] = {}

@@ -25,14 +25,7 @@ def deploy(
     """Create or update a ZeroGPU Space that runs this app."""
     from nanogpt.cli.deployment import Deployment
 
-    chosen = {
-        "RUN": run,
-        "PRESET": preset,
-        "DATA": data,
-        "STEPS": steps,
-        "HUB_REPO": hub,
-        "TRAINERS": trainers,
-    }
+    chosen = {"RUN": run, "PRESET": preset, "DATA": data, "STEPS": steps, "HUB_REPO": hub, "TRAINERS": trainers}
     variables = {f"NANOGPT_{key}": str(value) for key, value in chosen.items() if value is not None}
     deployment = Deployment.plan(space, variables, is_private=private)
     show(deployment.facts(store_token))

@@ -31,14 +31,7 @@ def train(
     keep: Annotated[Literal["local", "hub"] | None, Option(help="Which copy wins if the two diverged.")] = None,
 ) -> None:
     """Create a run, or resume it. Ctrl-C saves first."""
-    flags = {
-        "preset": preset,
-        "data": data,
-        "val_data": val_data,
-        "steps": steps,
-        "budget": budget,
-        "hub": hub,
-    }
+    flags = {"preset": preset, "data": data, "val_data": val_data, "steps": steps, "budget": budget, "hub": hub}
     given = o.gather(config, pairs, **flags, init_from=init_from, compile=compile, device=device, dtype=dtype)
     from nanogpt.store.run import Run
 

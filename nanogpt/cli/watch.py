@@ -94,12 +94,7 @@ def _progress_bar(run: Run) -> Iterator[None]:
     if not messages.is_terminal:
         yield
         return
-    columns = (
-        BarColumn(),
-        MofNCompleteColumn(),
-        TimeRemainingColumn(),
-        TextColumn("{task.description}", markup=False),
-    )
+    columns = (BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}", markup=False))
     is_over = threading.Event()
     with Progress(*columns, console=messages, transient=True, auto_refresh=False) as bar:
         task = bar.add_task("", total=None)

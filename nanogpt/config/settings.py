@@ -5,15 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    TypeAdapter,
-    ValidationError,
-    model_validator,
-)
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 
 from nanogpt.errors import UserError
 from nanogpt.units import parse_duration
@@ -110,10 +102,7 @@ class Settings(BaseModel):
     @model_validator(mode="after")
     def _is_possible(self) -> Self:
         problems = [
-            (
-                self.patience and not self.eval_every,
-                "patience needs eval_every, the steps between validations",
-            ),
+            (self.patience and not self.eval_every, "patience needs eval_every, the steps between validations"),
             (self.hub and not re.fullmatch(REPO_ID, self.hub), f"hub must be OWNER/NAME, not {self.hub!r}"),
             (
                 not re.fullmatch(r"auto|cpu|mps|(cuda|xpu)(:\d+)?", self.device),

@@ -41,11 +41,7 @@ def find_splits(name: str, reading: Reading) -> dict[str, Source]:
             name=name,
             files=tuple(File(path=path, size=sizes.get(path, 0)) for path in paths),
             hub=HubSplit(
-                repo=repo,
-                config=builder.config.name,
-                split=str(split),
-                revision=str(info.sha),
-                licence=licence or None,
+                repo=repo, config=builder.config.name, split=str(split), revision=str(info.sha), licence=licence or None
             ),
             column=reading.column,
         )

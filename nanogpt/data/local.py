@@ -30,6 +30,7 @@ def find_files(name: str, notify: Notify) -> list[Path]:
     files = sorted(file.absolute() for file in found if file.is_file() and file.name not in TOKENIZER_FILES)
     token_files = [file for file in files if file.name == "train.bin"] or [f for f in files if f.suffix == ".bin"]
     data = [file for file in files if format_of(file) in FORMATS]
+    data = [file for file in data if file.stem.upper() not in ("README", "LICENSE")] or ([] if token_files else data)
     if token_files and (token_files[0].name == "train.bin" or not data):
         data = token_files
     if not data:

@@ -72,11 +72,7 @@ class ParquetShard:
         buffer = 0 if self.is_bounded else MAX_BLOCK_BYTES  # 0 fetches the column in one request
         with self._open() as file:
             parquet = pq.ParquetFile(
-                file,
-                metadata=self._footer,
-                buffer_size=buffer,
-                pre_buffer=False,
-                page_checksum_verification=True,
+                file, metadata=self._footer, buffer_size=buffer, pre_buffer=False, page_checksum_verification=True
             )
             batches = parquet.iter_batches(1024, [group], self.columns, use_threads=False)
             pieces = (piece for batch in batches for piece in self._pieces(batch))

@@ -52,7 +52,7 @@ class Survey:
         target = max(1, min(share * self.bytes, _MAX_VALIDATION_BYTES))
         part = target / len(self.sample)
         spans = [_last_documents(block, pieces, part) for block, pieces in self.sample.items()]
-        if _size(self.held_out_pieces(spans)) < target / 2:
+        if _size(self._held_out_pieces(spans)) < target / 2:
             return self._tail(target, limit=min(_OVERSHOOT * share, 0.5) * self.bytes)
         return tuple(span for span in spans if span.start < span.stop)
 
@@ -78,7 +78,7 @@ class Survey:
                 for row in reversed(range(len(pieces))):
                     yield block, row, len(pieces), pieces[row]
 
-    def held_out_pieces(self, spans: Iterable[Span]) -> list[Piece]:
+    def _held_out_pieces(self, spans: Iterable[Span]) -> list[Piece]:
         blocks = ((self.sample.get(span.block) or self.corpus.read(span.block), span) for span in sorted(spans))
         return [piece for pieces, span in blocks for piece in pieces[span.start : span.stop]]
 
@@ -96,7 +96,7 @@ class Survey:
             return sum(len(tokens) for pieces in blocks for tokens in tokenise(pieces, tokenizer))
         some = [piece for pieces in self.sample.values() for piece in pieces[: len(pieces) // 8 + 1]]
         tokens_per_byte = sum(map(len, tokenise(some, tokenizer))) / max(1, _size(some))
-        return round(tokens_per_byte * (self.bytes - _size(self.held_out_pieces(held_out))))
+        return round(tokens_per_byte * (self.bytes - _size(self._held_out_pieces(held_out))))
 
 
 def _last_documents(block: Block, pieces: list[Piece], target: float) -> Span:

@@ -40,19 +40,13 @@ class Controls:
 
 class Chunks:
     def __init__(
-        self,
-        order: Order,
-        lender: Lender,
-        controls: Controls,
-        start: str,
-        current: Checkpoint,
-        notify: Notify,
+        self, order: Order, lender: Lender, controls: Controls, start: str, current: Checkpoint, notify: Notify
     ) -> None:
         self.order, self.run, self.lender, self.controls = order, order.run, lender, controls
         self.start, self.current, self.notify = start, current, notify
         self.kind = lender.kind(self.record.settings.device)
         self.is_borrowed = lender.duration_factor is not None
-        self.allowance = Allowance(order.cap or math.inf)
+        self.allowance = Allowance()
         if lender.duration_factor is not None:
             chosen = self.record.settings.budget if self.record.asked.get("budget") else None
             self.allowance = Allowance(order.cap or chosen or booking.DEFAULT_CAP, lender.duration_factor)
@@ -68,6 +62,10 @@ class Chunks:
     @property
     def held_seconds(self) -> float:
         return self.held_before + self.allowance.held
+
+    @property
+    def _budget_left(self) -> float:
+        return (self.record.settings.budget or math.inf) - self.held_seconds
 
     def events(self) -> Generator[Event, None, Ended]:
         try:
@@ -104,22 +102,26 @@ class Chunks:
     def _book(self) -> Booking | Ended:
         record, cost = self.record, Cost.of(self.record, self.kind)
         steps = self._steps_wanted(record.step, self.is_first)
-        budget_left = (record.settings.budget or math.inf) - self.held_seconds
-        if budget_left < cost.seconds_for(1) and record.step:
-            self._amend(record.but(finished="It has used its budget.", total_steps=record.step, length_is_fixed=True))
-            return self._ending() or _STOPPED
+        if self._budget_left < cost.seconds_for(1) and record.step:
+            return self._spend_budget()
         if not self.is_borrowed:
-            fits = self.allowance.limit >= cost.seconds_for(1)
-            return Booking(steps, min(budget_left, self.allowance.limit), False) if fits else self.allowance.used_up()
+            return Booking(steps, self._budget_left, is_cut=self._budget_left < cost.seconds_for(steps))
         may_compile = self.is_first and (record.execution.compile if record.execution else record.settings.compile)
         is_cold = may_compile is not False or self.allowance.idle_chunks > 0
-        limit = min(self.allowance.limit, max(budget_left, math.ceil(cost.seconds_for(1))))
+        limit = min(self.allowance.limit, max(self._budget_left, math.ceil(cost.seconds_for(1))))
         booked = booking.book(steps, cost, allowance=booking.COMPILE_ALLOWANCE * is_cold, limit=limit)
         if booked and self.warned_at != (asked := self.controls.steps_per_request) and asked:
             self.warned_at = asked
             if warning := booking.waste_warning(asked, cost, record.total_steps - record.step):
                 self.notify(warning)
         return booked or self.allowance.used_up()
+
+    def _spend_budget(self) -> Ended:
+        record = self.record
+        if not record.step:
+            return Ended("failed", "The budget is too short for even one step. Raise it.")
+        self._amend(record.but(finished="It has used its budget.", total_steps=record.step, length_is_fixed=True))
+        return self._ending() or _STOPPED
 
     def _one_call(self) -> Steps:
         yield from self._repair()
@@ -197,7 +199,11 @@ class Chunks:
             if report.phase == "compile" and not ran_out:  # the day's last seconds say nothing about the compiler
                 self.notify("It was compiling, so the run goes on eagerly.")
                 self._amend(self.record.but(settings=self.record.settings.changed(compile=False), execution=None))
-        if self.allowance.idle_chunks >= MAX_IDLE_CHUNKS and not self.run.stop_flag.exists():
+        if self.run.stop_flag.exists():
+            return None
+        if report.ended and not progressed and booked.is_cut:  # what was left turned out too short for a step
+            return self.allowance.used_up() if self.allowance.limit < self._budget_left else self._spend_budget()
+        if self.allowance.idle_chunks >= MAX_IDLE_CHUNKS:
             return Ended("failed", "Two chunks in a row saved nothing, so no more GPU time is spent. See the log.")
         return None
 

@@ -11,7 +11,7 @@ from nanogpt import units
 from nanogpt.config.settings import FINEWEB_EDU, Given, Settings, typed
 from nanogpt.data import local
 from nanogpt.data.choice import choose_tokenizer
-from nanogpt.data.corpus import Corpus, absolute, keep, pin
+from nanogpt.data.corpus import Corpus, keep, pin
 from nanogpt.data.readers import Piece, Reading
 from nanogpt.data.source import HUB_PREFIX, Source, digest
 from nanogpt.data.split import Survey, validation_text, validation_tokens
@@ -81,7 +81,7 @@ def draft(given: Given, lender: Lender, folder: Path, notify: Notify, uploads: S
     tokens = survey.training_tokens(tokenizer, held_out, exact=settings.epochs is not None)
     _check_enough(settings, tokens, survey.bytes)
     bytes_per_token = _write_validation(validation_text(survey.corpus, validation, held_out), tokenizer, folder)
-    settings = settings.changed(data=train.name, val_data=settings.val_data and absolute(settings.val_data))
+    settings = settings.changed(data=train.name, val_data=validation.name if validation and settings.val_data else None)
     plan = Plan.of(settings, parameters_of(settings, origin), lender.kind(settings.device), tokens)
     if plan.warning:
         notify(plan.warning)

@@ -33,7 +33,7 @@ class Order:
     must_be_new: bool = False
     until_step: int | None = None
     keep: Side | None = None  # the copy that wins if the two have diverged
-    cap: float | None = None  # on held seconds
+    cap: float | None = None  # on the seconds that ZeroGPU is held
     who: str = ""
 
 

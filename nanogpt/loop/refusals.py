@@ -38,11 +38,7 @@ _ANSWERS = (
     ("pending credits exceeded", Answer.COME_BACK_LATER, "Other running tasks hold all your ZeroGPU credit."),
     ("ZeroGPU quota exceeded", Answer.COME_BACK_LATER, "ZeroGPU has no more time for you now."),
     ("illegal duration", Answer.BOOK_LESS, "ZeroGPU allows no request long enough for one step."),
-    (
-        "Expired ZeroGPU proxy token",
-        Answer.HAND_OVER,
-        "ZeroGPU takes even a fresh visitor's token for expired.",
-    ),
+    ("Expired ZeroGPU proxy token", Answer.HAND_OVER, "ZeroGPU takes even a fresh visitor's token for expired."),
     ("GPU task aborted", Answer.KILLED, "The GPU worker was killed."),
     ("Connection closed by visitor", Answer.VISITOR_LEFT, "The page that started it was closed."),
     (

@@ -34,17 +34,7 @@ def has_text(card: Path) -> bool:
 
 
 def results(record: Record, history: History) -> str:
-    fields = {
-        "step",
-        "total_steps",
-        "finished",
-        "parameters",
-        "loss",
-        "val_loss",
-        "best",
-        "execution",
-        "settings",
-    }
+    fields = {"step", "total_steps", "finished", "parameters", "loss", "val_loss", "best", "execution", "settings"}
     summary: dict[str, Any] = {
         **record.model_dump(include=fields | {"held_seconds", "step_seconds", "peak_memory"}),
         "tokens": record.tokens,

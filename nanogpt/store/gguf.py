@@ -23,10 +23,7 @@ Config = dict[str, Any]
 def why_not_gguf(model: Path) -> str | None:
     config, tokenizer = _read(model, "config.json"), _read(model, "tokenizer.json")
     is_ours = config["model_type"] == "nanochat" and config["hidden_act"] == "relu2" and not config["attention_bias"]
-    is_gpt2 = config["model_type"] == "gpt2" and config.get("activation_function") in (
-        "gelu_new",
-        "gelu_pytorch_tanh",
-    )
+    is_gpt2 = config["model_type"] == "gpt2" and config.get("activation_function") in ("gelu_new", "gelu_pytorch_tanh")
     words = tokenizer["pre_tokenizer"] or {}
     splits_as_gpt2 = words.get("type") == "ByteLevel" and words.get("use_regex") and not words.get("add_prefix_space")
     if (is_ours or is_gpt2) and splits_as_gpt2 and tokenizer["model"]["type"] == "BPE" and not tokenizer["normalizer"]:

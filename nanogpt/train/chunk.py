@@ -92,7 +92,9 @@ class Chunk:
         clock: Clock,
     ) -> None:
         self.request, self.run, self.device, self.team, self.clock = request, request.run, device, team, clock
-        self.saved, self.record = checkpoint, checkpoint.record.but(execution=execution)
+        self.saved, self.record = checkpoint, checkpoint.record
+        if execution != self.record.execution:
+            self.record = self.record.but(execution=execution, pace=None)
         self.settings, self.execution = self.record.settings, execution
         self.first_step = self.record.step
         self.step_seconds_before = self.record.step_seconds - clock.spent("steps")  # a failed attempt's are lost
@@ -180,7 +182,8 @@ class Chunk:
             self.record = record.but(total_steps=max(record.total_steps, record.step + 1))
             return False
         overhead = record.pace.opening + record.pace.closing if record.pace else closing_margin(record, step_time) / 2
-        left = schedule.BUDGET_AIM * self.settings.budget - request.held_seconds - self.clock.elapsed - overhead / 2
+        aim = min(schedule.BUDGET_AIM * self.settings.budget, self.settings.budget - closing_margin(record, step_time))
+        left = aim - request.held_seconds - self.clock.elapsed - overhead / 2
         chunk_steps = request.later_steps or max(1, round(CHUNK_SECONDS / step_time))
         total = schedule.steps_in_budget(record.step, left, step_time, overhead, chunk_steps)
         self.record = record.but(

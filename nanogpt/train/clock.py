@@ -26,7 +26,8 @@ class Clock:
         self.report = Report(id=request.id, began=began)
         self._phases: dict[Phase, float] = defaultdict(float)
         self._since = began
-        self.steps, self.step_seconds = 0, 0.0  # those that were timed: not the one that compiles
+        self.steps, self.step_seconds = 0, 0.0  # those that were timed
+        self._first_step: float | None = None
         self._steps_began = self._steps_ended = 0.0
         self.post()
 
@@ -55,14 +56,19 @@ class Clock:
             self.post(phase=phase)
 
     def count(self, steps: int, seconds: float) -> None:
-        self._steps_ended = self.elapsed
-        if self.report.phase == "steps":
-            self._steps_began = self._steps_began if self.steps else self._steps_ended - seconds
-            if not self.steps:  # the step that compiled was a step too, and is taken to have lasted as long
-                moved = min(self._phases["compile"], seconds / steps)
-                self._phases["compile"] -= moved
-                self._phases["steps"] += moved
-            self.steps, self.step_seconds = self.steps + steps, self.step_seconds + seconds
+        """Note a burst. A chunk's first is one step that also loads or compiles kernels, so it is no measure."""
+        is_first, self._steps_ended = not self._steps_ended, self.elapsed
+        if self.report.phase == "compile":
+            return
+        if is_first:
+            self._first_step = seconds
+            return
+        if not self.steps:
+            self._steps_began = self._steps_ended - seconds
+            its_step = min(self._phases["compile"], seconds / steps)  # compiling ended in a step like any other
+            self._phases["compile"] -= its_step
+            self._phases["steps"] += its_step
+        self.steps, self.step_seconds = self.steps + steps, self.step_seconds + seconds
 
     def spent(self, phase: Phase) -> float:
         return self._phases[phase]
@@ -72,11 +78,11 @@ class Clock:
         if record.pace and self.step_seconds < _ENOUGH_SECONDS:
             recent = _ENOUGH_SECONDS - self.step_seconds
             return _ENOUGH_SECONDS / (self.steps + recent / record.pace.step)
-        return (self._steps_ended - self._steps_began) / self.steps if self.steps else None
+        return (self._steps_ended - self._steps_began) / self.steps if self.steps else self._first_step
 
     def steps_that_fit(self, record: Record) -> int:
         """In the next burst."""
-        step = self.step_time(record) or 0.0
+        step = max(self.step_time(record) or 0.0, self.step_seconds / (self.steps or 1))  # the slower of the two
         left = self.request.seconds - self.elapsed - closing_margin(record, step)
         if not self.steps:
             return int(left > step)

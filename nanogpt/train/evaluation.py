@@ -36,12 +36,7 @@ def evaluating(model: LanguageModel, precision: Precision) -> Iterator[None]:
 
 
 def continuation(
-    model: LanguageModel,
-    tokenizer: Tokenizer,
-    text: str,
-    sampling: Sampling,
-    context: int,
-    precision: Precision,
+    model: LanguageModel, tokenizer: Tokenizer, text: str, sampling: Sampling, context: int, precision: Precision
 ) -> Iterator[str]:
     prompt = tokenizer.prompt(text)
     with evaluating(model, precision):

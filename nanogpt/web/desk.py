@@ -23,12 +23,7 @@ from nanogpt.store.run import DEFAULT_NAME, Run
 from nanogpt.web import access
 from nanogpt.web.relay import Relay
 
-_VARIABLES = {
-    "preset": "NANOGPT_PRESET",
-    "data": "NANOGPT_DATA",
-    "steps": "NANOGPT_STEPS",
-    "hub": "NANOGPT_HUB_REPO",
-}
+_VARIABLES = {"preset": "NANOGPT_PRESET", "data": "NANOGPT_DATA", "steps": "NANOGPT_STEPS", "hub": "NANOGPT_HUB_REPO"}
 
 
 class Desk:
@@ -84,6 +79,7 @@ class Desk:
             if ending.state == "failed":
                 raise UserError(ending.message)
             self.show(order.run)
+            self._launch_problem = None
         return ending
 
     def show(self, run: Run) -> None:

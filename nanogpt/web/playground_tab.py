@@ -66,11 +66,7 @@ def build_playground_tab(desk: Desk) -> None:
 
 def _sample(run: Run, arguments: list[str]) -> Iterator[str]:
     """All the text so far, each time there is more."""
-    environment = os.environ | {
-        "OMP_NUM_THREADS": "1",
-        "PYTHONUTF8": "1",
-        "NANOGPT_HOME": str(run.folder.parent),
-    }
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONUTF8": "1", "NANOGPT_HOME": str(run.folder.parent)}
     environment |= {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(Path(nanogpt.__file__).parents[1])}
     command = [sys.executable, "-m", "nanogpt", "sample", run.name, "--device=cpu", *arguments]
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:

@@ -27,18 +27,7 @@ _VISITOR_BYTES = 2**16
 _EXIT_SECONDS = 120  # for the last save and upload
 
 # What a visitor needs under /gradio_api/ to watch. Events pass, since each handler checks its caller.
-_OPEN = {
-    "run",
-    "api",
-    "call",
-    "queue",
-    "heartbeat",
-    "info",
-    "openapi.json",
-    "startup-events",
-    "app_id",
-    "cancel",
-}
+_OPEN = {"run", "api", "call", "queue", "heartbeat", "info", "openapi.json", "startup-events", "app_id", "cancel"}
 
 
 class TrainersOnly:

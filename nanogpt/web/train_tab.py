@@ -110,11 +110,7 @@ def build_train_tab(desk: Desk, page: gr.Blocks) -> None:
 
         return on_keep
 
-    refreshing = {
-        "inputs": shown,
-        "outputs": [*(component for component, _ in updates.values()), shown],
-        **DIRECT,
-    }
+    refreshing = {"inputs": shown, "outputs": [*(component for component, _ in updates.values()), shown], **DIRECT}
     page.load(on_load, **DIRECT).then(refresh, **refreshing)
     gr.Timer(1).tick(refresh, **refreshing)
     start.click(on_start, data, ticket, **DIRECT).then(refresh, **refreshing)

@@ -97,6 +97,7 @@ def test_nothing_is_passed_over_in_silence(tmp_path):
     assert documents(tmp_path, "a.tsv", 'id\ttext\n1\t"Hi," she said\n', notify=said.append) == ['"Hi," she said']
     (tmp_path / "picture.png").touch()
     (tmp_path / ".DS_Store").touch()
+    (tmp_path / "readme.md").touch()
     assert [path.name for path in find_files(str(tmp_path), said.append)] == ["a.parquet", "a.tsv"]
     assert ["2 rows" in said[0], "quotation marks" in said[1], "picture.png" in said[2]] == [True] * 3
 

@@ -1,5 +1,6 @@
 import gc
 import shutil
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -76,6 +77,17 @@ def test_a_checkpoint_damaged_between_chunks_is_not_trained_on():
         if isinstance(event, Saved) and not harmed:
             harmed.append(damage(latest().folder / "optimizer.safetensors", "flipped"))
     assert weights() == weights("expected") and len(rows()) == 9
+
+
+@pytest.mark.parametrize(
+    ("given", "factor", "state"), [({"budget": 20}, None, "finished"), ({"steps": 10**6}, 1, "paused")]
+)
+def test_last_seconds_too_few_for_a_step_are_no_failure(given, factor, state):
+    trained(until=3, **given)
+    too_late = Lender(lambda request: run_chunk(replace(request, seconds=0)), factor)
+    order = Order(Run.named("run"), cap=20)
+    *_, ending = training(order, too_late, chunks.Controls(10**5))
+    assert ending.state == state and latest().record.step == 3
 
 
 def test_the_slider_takes_effect_at_the_next_chunk():
