@@ -15,7 +15,7 @@ from nanogpt.data.tokenizer import trained_tokenizer
 from nanogpt.store import mirror
 from tests import HUB, outer_environment
 from tests.loopback.hub import OWNER_TOKEN
-from tests.runs import sample_text
+from tests.runs import sample_text, wait_until
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
@@ -101,15 +101,27 @@ def launch(tmp_path):
 
 
 @pytest.fixture
-def browser():
-    from playwright.sync_api import sync_playwright
-
+def chromium(tmp_path):
+    """A Chromium of our own, and the address of its debugging port."""
     names = ("chromium", "chromium-browser", "google-chrome")
     path = os.environ.get("CHROMIUM") or next(filter(None, map(shutil.which, names)), None)
     if path is None:
         skip_outside_ci("Chromium is not on PATH, and CHROMIUM is not set")
-    quiet = ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
-    throttling = ["--disable-background-timer-throttling", "--disable-backgrounding-occluded-windows"]
+    command = [path, "--headless", "--remote-debugging-port=0", f"--user-data-dir={tmp_path / 'chromium'}"]
+    command += ["--no-first-run", "--disable-gpu", "--disable-quic", "--disable-background-networking"]
+    command += ["--disable-component-update", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+    command += ["--no-sandbox"] * (os.geteuid() == 0)
+    with subprocess.Popen([*command, "about:blank"], stderr=subprocess.DEVNULL) as process:
+        port = tmp_path / "chromium" / "DevToolsActivePort"
+        try:
+            yield f"http://127.0.0.1:{wait_until(lambda: port.exists() and port.read_text().split())[0]}"
+        finally:
+            process.terminate()
+
+
+@pytest.fixture
+def browser(chromium):
+    from playwright.sync_api import sync_playwright
+
     with sync_playwright() as playwright:
-        ignored = [*throttling, "--disable-renderer-backgrounding"]  # a hidden tab must behave as a user's does
-        yield playwright.chromium.launch(executable_path=path, args=quiet, ignore_default_args=ignored)
+        yield playwright.chromium.connect_over_cdp(chromium)

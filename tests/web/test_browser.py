@@ -1,8 +1,10 @@
 import json
 import shutil
 import signal
+import time
 import zipfile
 
+import httpx
 import pytest
 from playwright.sync_api import expect
 from transformers import pipeline
@@ -60,27 +62,33 @@ def test_start_stop_wipe_restart_goes_on_from_the_hub(browser, launch, hub, toke
     assert token not in space.log.read_text() + page.content() + Run.named("default").log_tail(10**6)
 
 
-def test_one_click_outlives_many_tokens_in_a_hidden_tab(browser, launch):
+def test_one_click_outlives_many_tokens_in_a_hidden_tab(browser, chromium, launch):
     trained("default", steps=10**6, until=0)
     scheduler = Scheduler()
     space = launch(scheduler, token_life=2)
-    page = open_tab(browser, space)
+    page = browser.contexts[0].pages[0]
+    page.goto(space.url)
+    expect_state(page, "paused")
+    page.evaluate("times = []; document.addEventListener('visibilitychange', () => times.push(Date.now() / 1000))")
     set_slider(page, 50)
     button(page, "Start").click()
-    # Headless Chromium shows every tab, so hide this one as its scripts would see it: no frames are drawn.
-    page.evaluate("""() => {
-        Object.defineProperty(document, "visibilityState", {value: "hidden"});
-        Object.defineProperty(document, "hidden", {value: true});
-        window.requestAnimationFrame = () => 0;
-        document.dispatchEvent(new Event("visibilitychange"));
-    }""")
     wait_until(lambda: scheduler.grants)
+    browser.close()  # only disconnects; while a debugger is attached, a tab counts as in view
+    cover = httpx.put(f"{chromium}/json/new?about:blank").json()
+    httpx.get(f"{chromium}/json/activate/{cover['id']}")
+    time.sleep(1)
+    hidden_from, earlier = time.time(), len(scheduler.grants)
 
     def tokens_used():
         assert space.status()["state"] == "running"
-        return len({grant.token for grant in scheduler.grants})
+        return len({grant.token for grant in scheduler.grants[earlier:]})
 
     wait_until(lambda: tokens_used() >= 7, 120)
+    hidden_until = time.time()
+    browser = browser.browser_type.connect_over_cdp(chromium)
+    page = next(page for page in browser.contexts[0].pages if page.url.startswith(space.url))
+    hid, *shown = page.evaluate("times")
+    assert hid < hidden_from and all(moment > hidden_until for moment in shown)
 
     second = open_tab(browser, space)
     expect_state(second, "running")
