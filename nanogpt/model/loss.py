@@ -17,7 +17,7 @@ SOFT_CAP = 15.0
 # A CPU is fastest when a tile stays in its cache. A GPU is fastest with few, large kernels.
 CPU_TILE_LOGITS = 2**20
 GPU_TILE_LOGITS = 2**28
-MIN_TILE_ROWS = 128  # with fewer, streaming the head's weights takes longer than multiplying by them
+MIN_TILE_ROWS = 64  # with fewer, streaming the head's weights takes longer than multiplying by them
 
 TileFunction = Callable[[Tensor, Tensor], "Tile"]
 
@@ -91,10 +91,11 @@ class _HeadLoss(torch.autograd.Function):
                 d_weight.addmm_(slope.T, h * scale)
             else:
                 d_weight += slope.T @ (h * scale).to(dtype)
+            del slope  # before the next tile's is made
         ctx.save_for_backward(d_hidden, d_weight)
         return torch.stack(losses).sum()
 
     @staticmethod
     def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor, Tensor, None, None, None]:
         d_hidden, d_weight = ctx.saved_tensors
-        return d_hidden * d_loss, d_weight * d_loss, None, None, None
+        return d_hidden.mul_(d_loss), d_weight.mul_(d_loss), None, None, None
