@@ -17,7 +17,7 @@ SOFT_CAP = 15.0
 # A CPU is fastest when a tile stays in its cache. A GPU is fastest with few, large kernels.
 CPU_TILE_LOGITS = 2**20
 GPU_TILE_LOGITS = 2**28
-MIN_TILE_ROWS = 64  # with fewer, streaming the head's weights takes longer than multiplying by them
+MIN_TILE_ROWS = 128  # with fewer, streaming the head's weights takes longer than multiplying by them
 
 TileFunction = Callable[[Tensor, Tensor], "Tile"]
 
@@ -81,19 +81,20 @@ class _HeadLoss(torch.autograd.Function):
         autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
         dtype = torch.get_autocast_dtype(device) if autocast else weight.dtype
         head, inputs = weight.detach().to(dtype), hidden.detach().to(dtype)
-        d_hidden, d_weight, losses = torch.empty_like(hidden), torch.zeros_like(weight), []
+        d_hidden, d_weight, total = torch.empty_like(hidden), torch.zeros_like(weight), weight.new_zeros(())
+        raw = inputs.new_empty(rows, len(head))
         for h, t, d_h in zip(inputs.split(rows), targets[:, None].split(rows), d_hidden.split(rows), strict=True):
-            loss, slope, target_slope, scale = tile_function(h @ head.T, t.clone())
-            losses.append(loss)
+            loss, slope, target_slope, scale = tile_function(torch.mm(h, head.T, out=raw), t.clone())
+            total += loss
             slope.scatter_(1, t, target_slope)
             torch.mul(slope @ head, scale, out=d_h)
             if dtype == d_weight.dtype:
                 d_weight.addmm_(slope.T, h * scale)
             else:
                 d_weight += slope.T @ (h * scale).to(dtype)
-            del slope  # before the next tile's is made
+            del loss, slope, target_slope, scale  # so that the next tile gets the same memory
         ctx.save_for_backward(d_hidden, d_weight)
-        return torch.stack(losses).sum()
+        return total
 
     @staticmethod
     def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor, Tensor, None, None, None]:
