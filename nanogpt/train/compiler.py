@@ -58,10 +58,6 @@ def warm_up(kind: DeviceKind) -> None:
             loaded = importlib.import_module(module)
             if function:
                 getattr(loaded, function)()
-    with suppress(Exception):  # tracing parses the source of each file that it passes through
-        function_name = importlib.import_module("torch._dynamo.funcname_cache").get_funcname
-        for traced in (torch.nn.functional, torch.nn.modules.linear, torch._tensor):
-            function_name(traced.__file__, 1)
     if kind == "cpu":  # the first kernel that a process loads has the C++ headers checked, or compiled
         with suppress(Exception):
             kernels = importlib.import_module("torch._inductor.codecache").CppPythonBindingsCodeCache

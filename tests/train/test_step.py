@@ -1,5 +1,7 @@
+import contextlib
 import copy
 import math
+import sys
 
 import pytest
 import torch
@@ -11,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from nanogpt.config.presets import new_settings
 from nanogpt.model.folder import config_for, new_model
 from nanogpt.store.record import Execution
-from nanogpt.train import schedule
+from nanogpt.train import compiler, schedule
 from nanogpt.train.optimizers import Optimizer
 from nanogpt.train.step import Learner
 from tests.runs import MICRO
@@ -145,6 +147,15 @@ def test_other_ways_to_compute_track_the_plain_one(given, choices):
     )
     assert losses[-1] < losses[0] - 1 and not torch.equal(*(learner.optimizer.weights for learner in learners))
     torch.testing.assert_close(losses, expected, atol=1e-4 if "micro_batch" in choices else 0.05, rtol=0)
+
+
+@pytest.mark.slow
+def test_warming_up_hides_no_failure_on_the_torch_that_we_pin(monkeypatch):
+    if not torch.__version__.startswith("2.13"):
+        pytest.skip("on other versions, parts of the warm-up may be missing")
+    monkeypatch.setattr(compiler, "suppress", contextlib.nullcontext)
+    compiler.warm_up("cpu")
+    assert "torch._inductor.compile_fx" in sys.modules
 
 
 @pytest.mark.slow
