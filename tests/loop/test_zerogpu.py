@@ -53,7 +53,7 @@ def test_one_start_spends_the_quota_and_no_chunk_is_killed(launch, factor, reque
 
 def test_each_platform_error_gets_its_own_answer(launch):
     trained("default", steps=10**6, until=2)
-    scheduler = Scheduler(longest=40, reuses_workers=True)
+    scheduler = Scheduler(reuses_workers=True)
     space = launch(scheduler, constants=QUICK_RETRIES)
 
     def attempt(errors, more_steps=20):
@@ -61,7 +61,7 @@ def test_each_platform_error_gets_its_own_answer(launch):
         scheduler.calls = calls + more_steps // 10
         return start(space, 10), len(scheduler.grants) - calls
 
-    status, calls = attempt(["no gpu", "queue timeout", "broken", "expired", "illegal duration"])
+    status, calls = attempt(["no gpu", "queue timeout", "broken", "expired"])
     assert (status["state"], status["step"], calls) == ("out_of_quota", 22, 2) and "requests are used up" in status[
         "message"
     ]
@@ -75,6 +75,10 @@ def test_each_platform_error_gets_its_own_answer(launch):
 
     scheduler.lost_releases = 2
     assert attempt([])[0]["step"] == 42  # both chunks saved, and count
+
+    scheduler.longest, scheduler.calls = 9, len(scheduler.grants) + 1
+    assert start(space, 10**5)["step"] > 42 and 6 <= scheduler.grants[-1].booked <= 9
+    scheduler.longest = 1000
 
     scheduler.reuses_workers, scheduler.on_worker = False, scheduler.kill
     status, calls = attempt([], more_steps=100)
