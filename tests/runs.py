@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from nanogpt.loop.chunks import Controls
-from nanogpt.loop.events import Notice
+from nanogpt.loop.events import Ended, Notice
 from nanogpt.loop.opening import Order
 from nanogpt.loop.training import train as training
 from nanogpt.loop.zerogpu import Lender
@@ -35,7 +35,7 @@ def train(name="run", *, per_request=None, until=None, keep=None, lender=None, u
     if not checkpoint.folders(run) and "init_from" not in given and given.pop("is_new", True):
         given = MICRO | {"data": "sample", "compile": False} | given
     order = Order(run, given, until_step=until, keep=keep, uploads=uploads)
-    events = list(training(order, lender or Lender(), Controls(per_request)))
+    events = [e for e in training(order, lender or Lender(), Controls(per_request)) if isinstance(e, Notice | Ended)]
     return events[-1], " ".join(event.message for event in events if isinstance(event, Notice))
 
 
