@@ -79,7 +79,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, name, text):
         ("a.parquet", parquet(DOCS)[:-9], "cannot be read as parquet"),
         ("a.docx", b"PK", "not in a format"),
     ],
-    ids=lambda value: str(value)[:30],
+    ids=lambda value: value[:30] if isinstance(value, str) else "bytes",  # gzip's bytes hold the time of day
 )
 def test_what_is_broken_or_ambiguous_is_refused_with_its_place(tmp_path, name, content, words):
     with pytest.raises(UserError, match=words):

@@ -26,7 +26,7 @@ def source_of(kind, folder, hub):
         case "txt":
             path.write_text("\n".join(TEXTS))
         case "jsonl.gz":
-            path.write_bytes(gzip.compress(LINES))
+            path.write_bytes(gzip.compress(LINES, mtime=0))
         case "json":
             path.write_text(json.dumps(TEXTS))
         case "csv":
