@@ -4,8 +4,7 @@ import itertools
 import math
 import statistics
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -62,25 +61,17 @@ class Text:
         return bits_per_byte(nats / count, bytes_per_token)
 
 
-@contextmanager
-def _turn(contender: Contender) -> Iterator[list[float]]:
-    """Times its body, under the contender's own choice of determinism."""
-    entry, seconds = contender.entry, list[float]()
-    torch.use_deterministic_algorithms(
-        entry.name == OURS and (entry.device.kind == "cpu" or entry.settings.deterministic)
-    )
+def take_steps(contender: Contender, batches: Tensor, steps: range, total_steps: int) -> float:
+    """The seconds that they took, under the contender's own choice of determinism."""
+    entry = contender.entry
+    is_deterministic = entry.name == OURS and (entry.device.kind == "cpu" or entry.settings.deterministic)
+    torch.use_deterministic_algorithms(is_deterministic)
     hardware.synchronize(entry.device)
     began = time.perf_counter()
-    yield seconds
+    for step in steps:
+        contender.step(batches[step % len(batches)].long(), step, total_steps)
     hardware.synchronize(entry.device)
-    seconds.append(time.perf_counter() - began)
-
-
-def take_steps(contender: Contender, batches: Tensor, steps: range, total_steps: int) -> float:
-    with _turn(contender) as seconds:
-        for step in steps:
-            contender.step(batches[step % len(batches)].long(), step, total_steps)
-    return seconds[0]
+    return time.perf_counter() - began
 
 
 def step_seconds(

@@ -9,6 +9,7 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, errors, g
 
 import nanogpt
 from nanogpt import units
+from nanogpt.config.files import from_variables
 from nanogpt.config.presets import new_settings
 from nanogpt.config.settings import REPO_ID, SAMPLE
 from nanogpt.data.corpus import is_on_hub
@@ -140,8 +141,7 @@ class Deployment:
 
 
 def _check(variables: dict[str, str]) -> None:
-    names = {"NANOGPT_PRESET": "preset", "NANOGPT_STEPS": "steps", "NANOGPT_HUB_REPO": "hub"}
-    new_settings({names[key]: value for key, value in variables.items() if key in names})
+    new_settings(from_variables(variables))
     Run.named(variables.get("NANOGPT_RUN", DEFAULT_NAME))
     data = variables.get("NANOGPT_DATA", SAMPLE)
     if data != SAMPLE and not is_on_hub(data):

@@ -1,8 +1,8 @@
-"""Settings from TOML or JSON files and from KEY=VALUE pairs."""
+"""Settings from TOML or JSON files, from KEY=VALUE pairs and from the page's environment variables."""
 
 import json
 import tomllib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from nanogpt.text_files import open_text
 from nanogpt.units import size
 
 MAX_FILE_BYTES = 10**6
+_VARIABLES = {"NANOGPT_PRESET": "preset", "NANOGPT_DATA": "data", "NANOGPT_STEPS": "steps", "NANOGPT_HUB_REPO": "hub"}
 
 
 def read_settings(path: Path) -> dict[str, Any]:
@@ -38,6 +39,10 @@ def parse_pairs(pairs: Iterable[str]) -> dict[str, str]:
             raise UserError(f"{pair!r} is not KEY=VALUE. An example is depth=4.")
         values[key.strip()] = value.strip()
     return values
+
+
+def from_variables(variables: Mapping[str, str]) -> dict[str, str]:
+    return {key: variables[name] for name, key in _VARIABLES.items() if variables.get(name)}
 
 
 def _once_each(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -79,8 +79,7 @@ class Survey:
                     yield block, row, len(pieces), pieces[row]
 
     def _held_out_pieces(self, spans: Iterable[Span]) -> list[Piece]:
-        blocks = ((self.sample.get(span.block) or self.corpus.read(span.block), span) for span in sorted(spans))
-        return [piece for pieces, span in blocks for piece in pieces[span.start : span.stop]]
+        return _pieces_in(spans, lambda block: self.sample.get(block) or self.corpus.read(block))
 
     def training_texts(self, held_out: Sequence[Span], most_bytes: int) -> Iterator[str]:
         for block in self.blocks:
@@ -111,6 +110,10 @@ def _last_documents(block: Block, pieces: list[Piece], target: float) -> Span:
     return Span(block, start, edges[-1])
 
 
+def _pieces_in(spans: Iterable[Span], read: Callable[[Block], list[Piece]]) -> list[Piece]:
+    return [piece for span in sorted(spans) for piece in read(span.block)[span.start : span.stop]]
+
+
 def _size(pieces: Iterable[Piece]) -> int:
     return sum(size_of(piece.content) for piece in pieces)
 
@@ -128,7 +131,7 @@ def measured_tokens(pieces: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[t
 def validation_text(corpus: Corpus, validation: Source | None, held_out: Sequence[Span]) -> list[Piece]:
     """The rows that are held out of `corpus`, or as much of a source of its own as could be needed."""
     if validation is None:
-        return [piece for span in sorted(held_out) for piece in corpus.read(span.block)[span.start : span.stop]]
+        return _pieces_in(held_out, corpus.read)
     pieces, size = [], 0
     for piece in Corpus(validation, corpus.folder).pieces():
         pieces.append(piece)

@@ -27,7 +27,7 @@ def tokenise(pieces: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[Tokens]:
     """The tokens of each document, followed by end-of-text if it ends here."""
     for content, ends in joined(pieces):
         tokens = tokenizer.encode(content) if isinstance(content, str) else _checked(content, tokenizer)
-        yield (np.concatenate((tokens, tokenizer.separator)) if ends and not tokenizer.closes(tokens) else tokens)
+        yield np.concatenate((tokens, tokenizer.separator)) if ends and not tokenizer.closes(tokens) else tokens
 
 
 def _checked(ids: np.ndarray, tokenizer: Tokenizer) -> Tokens:

@@ -45,7 +45,6 @@ class Chunks:
         self.order, self.run, self.lender, self.controls = order, order.run, lender, controls
         self.start, self.current, self.notify = start, current, notify
         self.kind = lender.kind(self.record.settings.device)
-        self.is_borrowed = lender.duration_factor is not None
         self.allowance = Allowance()
         if lender.duration_factor is not None:
             chosen = self.record.settings.budget if self.record.asked.get("budget") else None
@@ -72,7 +71,7 @@ class Chunks:
             if not self._ending():
                 self.feed.want(self.record.step + self._steps_wanted(self.record.step, self.is_first))
                 yield Waiting("Getting ready")
-                preload(self.current, self.kind, forks=self.is_borrowed)
+                preload(self.current, self.kind, forks=self.lender.is_zerogpu)
             ending = None
             while not ending:
                 ending = self._ending() or (yield from self._one_call())
@@ -104,13 +103,14 @@ class Chunks:
         steps = self._steps_wanted(record.step, self.is_first)
         if self._budget_left < cost.seconds_for(1) and record.step:
             return self._spend_budget()
-        if not self.is_borrowed:
+        if not self.lender.is_zerogpu:
             return Booking(steps, self._budget_left, is_cut=self._budget_left < cost.seconds_for(steps))
         may_compile = self.is_first and (record.execution.compile if record.execution else record.settings.compile)
         is_cold = may_compile is not False or self.allowance.idle_chunks > 0
         limit = min(self.allowance.limit, max(self._budget_left, math.ceil(cost.seconds_for(1))))
         booked = booking.book(steps, cost, allowance=booking.COMPILE_ALLOWANCE * is_cold, limit=limit)
-        if booked and self.warned_at != (asked := self.controls.steps_per_request) and asked:
+        asked = self.controls.steps_per_request
+        if booked and asked and asked != self.warned_at:
             self.warned_at = asked
             if warning := booking.waste_warning(asked, cost, record.total_steps - record.step):
                 self.notify(warning)
@@ -135,7 +135,7 @@ class Chunks:
         booked = replace(booked, steps=min(booked.steps, ready - step))
         self.feed.want(step + booked.steps + self._steps_wanted(step + booked.steps, is_first=False))
 
-        yield Waiting("Waiting for a GPU" if self.is_borrowed else "Training")
+        yield Waiting("Waiting for a GPU" if self.lender.is_zerogpu else "Training")
         if self.controls.hand_over_at is not None and time.monotonic() >= self.controls.hand_over_at:
             yield HandOver()
         if self.run.stop_flag.exists():
@@ -156,7 +156,7 @@ class Chunks:
         try:
             report = self.lender.call(request)
         except Exception as error:
-            if not self.is_borrowed:
+            if not self.lender.is_zerogpu:
                 raise
             refusal, posted = read_refusal(error), self.run.read(Report)
             report = posted if posted and posted.id == request.id else None
@@ -230,11 +230,11 @@ class Chunks:
             self.current.verify()
         except Damaged:
             damaged = self.record
-            found, *_ = yield from recover(replace(self.order, keep=None), self.start, self.notify)
-            assert found is not None
+            found = yield from recover(replace(self.order, keep=None), self.start, self.notify)
+            assert found.current is not None
+            self.current = found.current
             # The Hub may yet receive the lost steps. Counting them keeps what is trained now ahead of it.
-            self.current = found
-            self._amend(found.record.but(lineage=damaged.lineage))
+            self._amend(self.record.but(lineage=damaged.lineage))
             self._restart_feed()
 
     def _restart_feed(self) -> None:

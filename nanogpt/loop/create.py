@@ -54,7 +54,7 @@ def settings_and_origin(given: Given, lender: Lender) -> tuple[Settings, Origin 
     kind = lender.kind(given.get("device", "auto"))
     origin = load_origin(given["init_from"], given.get("dropout", 0.0)) if given.get("init_from") else None
     base = origin.base_settings(given, kind) if origin else None
-    settings = sized_settings(given, kind, base, borrowed=lender.duration_factor is not None)
+    settings = sized_settings(given, kind, base, borrowed=lender.is_zerogpu)
     return (settings.changed(init_from=origin.name) if origin else settings), origin
 
 

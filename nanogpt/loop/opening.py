@@ -37,9 +37,20 @@ class Order:
     who: str = ""
 
 
+@dataclass(frozen=True)
+class Found:
+    """What the disk and the Hub have of a run."""
+
+    current: Checkpoint | None  # the better of their copies, now on the disk
+    repo: str | None
+    remote: Remote | None
+    hub_answered: bool
+
+
 def open_run(order: Order, lender: Lender, start: str, notify: Notify) -> Generator[Waiting, None, Checkpoint]:
     run = order.run
-    current, repo, remote, is_reachable = yield from recover(order, start, notify)
+    found = yield from recover(order, start, notify)
+    current, repo, remote = found.current, found.repo, found.remote
     given = {**order.given, "hub": repo} if repo else order.given
     new = None
     if current and order.must_be_new:
@@ -53,12 +64,12 @@ def open_run(order: Order, lender: Lender, start: str, notify: Notify) -> Genera
     lender.kind(record.settings.device)  # a device that is not there is named now
     if record.settings.tensorboard:
         tensorboard.check_installed()
-    if repo and is_reachable and not (record.finished and remote and remote.record == record):
+    if repo and found.hub_answered and not (record.finished and remote and remote.record == record):
         hub.check_privacy(record, remote)
         try:
             hub.claim(run, repo, remote)
         except Unreachable as error:
-            notify(f"{error} Training goes on from the disk, and the Hub will catch up.")
+            _note_outage(run, repo, error, notify)
 
     if new:
         current = create.create(run, new, start)
@@ -76,17 +87,15 @@ def open_run(order: Order, lender: Lender, start: str, notify: Notify) -> Genera
     return current
 
 
-def recover(
-    order: Order, start: str, notify: Notify
-) -> Generator[Waiting, None, tuple[Checkpoint | None, str | None, Remote | None, bool]]:
-    """The best checkpoint that the disk and the Hub have, the repo, what it holds, and whether it answered."""
+def recover(order: Order, start: str, notify: Notify) -> Generator[Waiting, None, Found]:
+    """Put the best checkpoint that the disk and the Hub have in place, and discard damaged ones."""
     run = order.run
     current, damage = _soundest(run)
     known = current or checkpoint.latest(run)
     if known:
         reconcile(known.record, order.given)  # a contradiction is named before anything is fetched
     repo = order.given.get("hub", (known and known.record.settings.hub) or order.default_hub)
-    remote, is_reachable = None, True
+    remote, hub_answered = None, True
     if repo:
         yield Waiting(f"Looking at {repo}")
         try:
@@ -94,9 +103,8 @@ def recover(
         except Unreachable as error:
             if current is None:
                 raise Unreachable(f"{error} It may hold this run, so no new one was begun. Try again later.") from None
-            is_reachable = False
-            mirror.note(run, repo, problem=str(error))
-            notify(f"{error} Training goes on from the disk, and the Hub will catch up.")
+            hub_answered = False
+            _note_outage(run, repo, error, notify)
 
     source = "the checkpoint before"
     if remote and remote.record:
@@ -116,7 +124,12 @@ def recover(
             notify(f"{problem}. The run goes on from step {current.record.step:,}, from {source}.")
             if folder.exists():
                 checkpoint.discard(run, folder)
-    return current, repo, remote, is_reachable
+    return Found(current, repo, remote, hub_answered)
+
+
+def _note_outage(run: Run, repo: str, error: Unreachable, notify: Notify) -> None:
+    mirror.note(run, repo, problem=str(error))
+    notify(f"{error} Training goes on from the disk, and the Hub will catch up.")
 
 
 def _soundest(run: Run) -> tuple[Checkpoint | None, dict[Path, str]]:

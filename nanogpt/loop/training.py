@@ -61,7 +61,7 @@ def _remove_if_empty(run: Run) -> None:
 
 class _Training:
     def __init__(self, order: Order, lender: Lender, controls: Controls, start: str) -> None:
-        self.order, self.run, self.lender, self.controls, self.start = (order, order.run, lender, controls, start)
+        self.order, self.run, self.lender, self.controls, self.start = order, order.run, lender, controls, start
         self.mirror: Mirror | None = None
         self.chunks: Chunks | None = None
         self._notices: list[str] = []

@@ -21,10 +21,6 @@ _forked_at: list[float] = []
 os.register_at_fork(after_in_child=lambda: _forked_at.append(time.monotonic()))
 
 
-def is_zerogpu() -> bool:
-    return os.environ.get("SPACES_ZERO_GPU", "").lower() in ("1", "t", "true")
-
-
 @dataclass(frozen=True)
 class Lender:
     """Where chunks run."""
@@ -32,13 +28,17 @@ class Lender:
     call: Callable[[Request], Report] = run_chunk
     duration_factor: float | None = None  # None: the device is our own, with no bookings and no quota
 
+    @property
+    def is_zerogpu(self) -> bool:
+        return self.duration_factor is not None
+
     def kind(self, device: str) -> DeviceKind:
-        return hardware.pick(device).kind if self.duration_factor is None else "gpu"
+        return "gpu" if self.is_zerogpu else hardware.pick(device).kind
 
 
 def lender_of(gpu_function: Callable[[Request], Report]) -> Lender:
     """`gpu_function` is `run_in_worker` under `@spaces.GPU`, which does nothing off ZeroGPU."""
-    if not is_zerogpu():
+    if os.environ.get("SPACES_ZERO_GPU", "").lower() not in ("1", "t", "true"):
         return Lender(gpu_function)
     from spaces.zero.config import get_config
 

@@ -1,7 +1,6 @@
 """What a run says about itself: the model card, its loss curve, and results.json."""
 
 import json
-import math
 import re
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from nanogpt import units
 from nanogpt.data.source import Source
 from nanogpt.store.chart import line_chart
 from nanogpt.store.metrics import History
-from nanogpt.store.record import Record
+from nanogpt.store.record import Record, perplexity
 
 RUN_TAG = "nanogpt-run"  # how a restarted Space finds its owner's runs
 
@@ -65,7 +64,7 @@ def model_card(name: str, record: Record, history: History) -> str:
         figures["Device"] = f"{record.execution.processes} × {_code(record.execution.device)}"
     if record.val_loss is not None:
         figures["Validation bits per byte"] = f"{record.val_bits_per_byte:.3f}"
-        figures["Validation loss"] = f"{record.val_loss:.3f} (perplexity {math.exp(min(record.val_loss, 99)):.1f})"
+        figures["Validation loss"] = f"{record.val_loss:.3f} (perplexity {perplexity(record.val_loss):.4g})"
     shown = settings.model_dump(exclude_none=True, exclude={"data", "val_data", "init_from", "tokenizer"})
     load = f"""from transformers import pipeline
 

@@ -92,6 +92,10 @@ def bits_per_byte(loss: float, bytes_per_token: float) -> float:
     return loss / math.log(2) / bytes_per_token
 
 
+def perplexity(loss: float) -> float:
+    return math.exp(min(loss, 700))  # a larger power overflows
+
+
 def descends(later: Lineage, earlier: Lineage) -> bool:
     """Whether `later` is `earlier`, or was trained on from it."""
     return all(later.get(start, 0) >= saves for start, saves in earlier.items())

@@ -19,7 +19,7 @@ from nanogpt.model.folder import WEIGHTS
 from nanogpt.model.sampling import Sampling
 from nanogpt.store import checkpoint as store
 from nanogpt.store import lock, metrics
-from nanogpt.store.record import VALIDATION_FILE, Best, Execution, bits_per_byte
+from nanogpt.store.record import VALIDATION_FILE, Best, Execution, bits_per_byte, perplexity
 from nanogpt.train import estimates, hardware, schedule
 from nanogpt.train import execution as executions
 from nanogpt.train.clock import Clock, closing_margin
@@ -200,7 +200,7 @@ class Chunk:
         self._check_finite(step, "validation loss", loss)
         self.rows[-1] |= {
             "val_loss": round(loss, 6),
-            "val_perplexity": round(math.exp(min(loss, 700)), 3),
+            "val_perplexity": round(perplexity(loss), 3),
             "val_bits_per_byte": round(bits_per_byte(loss, self.record.data.bytes_per_token), 6),
         }
         if counts and (best is None or loss < best.loss):

@@ -13,6 +13,7 @@ from nanogpt.config.settings import Precision
 from nanogpt.data.tokenizer import Tokenizer, Tokens
 from nanogpt.model.interface import IGNORED, LanguageModel
 from nanogpt.model.sampling import Sampling, generate
+from nanogpt.store.record import bits_per_byte, perplexity
 from nanogpt.train.hardware import autocast
 
 
@@ -67,7 +68,7 @@ def score(model: LanguageModel, lots: Iterable[tuple[Tokens, float]], context: i
         loss, count = summed_loss(model, rows, micro_batch) if len(rows) else (0.0, 0)
         nats, tokens, size = nats + loss, tokens + count, size + lot_bytes
     loss = nats / tokens
-    return Score(loss, math.exp(min(loss, 700)), nats / math.log(2) / size, tokens, round(size))
+    return Score(loss, perplexity(loss), bits_per_byte(loss, size / tokens), tokens, round(size))
 
 
 def _batches(lots: Iterable[tuple[Tokens, float]], context: int, micro_batch: int) -> Iterator[tuple[Tensor, float]]:

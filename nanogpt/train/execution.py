@@ -41,14 +41,10 @@ def fall_back(execution: Execution, error: Exception) -> tuple[Execution, str] |
                 f"Out of memory with {execution.micro_batch} sequences at once. The last checkpoint is safe. "
                 "Set a smaller micro_batch, use a larger device, or start a run of a smaller model."
             ) from None
-        half = execution.micro_batch // 2
-        while execution.micro_batch % half and half > 1:
-            half -= 1
+        half = hardware.largest_divisor(execution.micro_batch, at_most=execution.micro_batch // 2)
         notice = f"Out of memory, so the micro-batch is now {half}. The size of a step is unchanged."
         return execution.model_copy(update={"micro_batch": half}), notice
     if execution.compile and is_compile_failure(error):
-        reason = explain(error).splitlines()[0][:200]
-        return execution.model_copy(
-            update={"compile": False}
-        ), f"Compiling failed, so the run goes on eagerly. {reason}"
+        notice = f"Compiling failed, so the run goes on eagerly. {explain(error).splitlines()[0][:200]}"
+        return execution.model_copy(update={"compile": False}), notice
     return None

@@ -39,7 +39,7 @@ class Batches:
 
     def __init__(self, request: Request, record: Record, device: torch.device, team: Team) -> None:
         shape = (request.steps, record.settings.batch_size, record.settings.context + 1)
-        self._windows, self._first_step, self._step_tokens = (request.windows, record.step, math.prod(shape[1:]))
+        self._windows, self._first_step, self._step_tokens = request.windows, record.step, math.prod(shape[1:])
         self._mask = 2 ** (8 * request.token_bytes) - 1  # torch's integers are signed
         kind = f"i{request.token_bytes}"
         self._tokens = torch.empty(shape, dtype=torch.from_numpy(np.empty(0, kind)).dtype, device=device)

@@ -22,7 +22,7 @@ class Learner:
     def __init__(
         self, model: LanguageModel, settings: Settings, execution: Execution, device: torch.device, team: Team = ALONE
     ) -> None:
-        self.model, self.settings, self.execution, self.device, self.team = (model, settings, execution, device, team)
+        self.model, self.settings, self.execution, self.device, self.team = model, settings, execution, device, team
         if settings.fp8:
             _use_fp8(model, device)
         self.optimizer = Optimizer(model, settings, device, DTYPES[execution.dtype])

@@ -9,6 +9,7 @@ from typing import Any
 
 from huggingface_hub import get_token
 
+from nanogpt.config.files import from_variables
 from nanogpt.config.settings import FINEWEB_EDU, SAMPLE, typed
 from nanogpt.errors import UserError, explain
 from nanogpt.hub_client import hub, reaching
@@ -23,14 +24,12 @@ from nanogpt.store.run import DEFAULT_NAME, Run
 from nanogpt.web import access
 from nanogpt.web.relay import Relay
 
-_VARIABLES = {"preset": "NANOGPT_PRESET", "data": "NANOGPT_DATA", "steps": "NANOGPT_STEPS", "hub": "NANOGPT_HUB_REPO"}
-
 
 class Desk:
     def __init__(self, lender: Lender) -> None:
         self.lender, self.kind = lender, lender.kind("auto")
         self.default_run = self.run = Run.named(os.environ.get("NANOGPT_RUN") or DEFAULT_NAME)
-        self.defaults = typed({key: os.environ[name] for key, name in _VARIABLES.items() if os.environ.get(name)})
+        self.defaults = typed(from_variables(os.environ))
         if self.defaults.get("data") == FINEWEB_EDU:
             del self.defaults["data"]
         self.controls = Controls()

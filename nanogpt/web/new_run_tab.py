@@ -44,7 +44,7 @@ def build_new_run_tab(desk: Desk, tabs: gr.Tabs) -> None:
     with gr.Accordion("Other settings", open=False):
         more = gr.Textbox(label="Settings, one KEY=VALUE a line", lines=4, placeholder="text_column=story\nseed=1")
     with gr.Row():
-        plan_button, create_button = (gr.Button("Show the plan"), gr.Button("Create the run", variant="primary"))
+        plan_button, create_button = gr.Button("Show the plan"), gr.Button("Create the run", variant="primary")
     plan = gr.HTML(elem_id="plan")
     form = [name, source, dataset, files, budget, preset, origin, more]
 

@@ -77,7 +77,7 @@ def _view(desk: Desk, *, is_trainer: bool) -> View:
     steps = desk.controls.steps_per_request or default
     is_running = facts.state == "running"
     is_diverged = bool(note and note.diverged and not is_running)
-    wasteful = desk.lender.duration_factor is not None and booking.waste_warning(steps, cost, steps_left)
+    wasteful = desk.lender.is_zerogpu and booking.waste_warning(steps, cost, steps_left)
     samples = (markup.quote(f"What it wrote at step {step:,}", text) for step, text in reversed(texts))
     return View(
         summary=markup.headline(run.name, facts.state, _sentence(run, facts, plan, is_trainer=is_trainer))
@@ -103,7 +103,7 @@ def _outlook(desk: Desk, record: Record | None) -> tuple[Cost, int, Plan | None]
     """What a chunk costs, the steps that are left, and the plan if the run does not exist yet."""
     if record:
         return Cost.of(record, desk.kind), record.total_steps - record.step, None
-    settings = sized_settings(desk.defaults, desk.kind, borrowed=desk.lender.duration_factor is not None)
+    settings = sized_settings(desk.defaults, desk.kind, borrowed=desk.lender.is_zerogpu)
     plan = Plan.of(settings, estimates.count_parameters(settings), desk.kind)
     return Cost(estimates.step_seconds(settings, plan.parameters, desk.kind), 2, 2), plan.total_steps, plan
 

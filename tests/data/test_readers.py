@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from nanogpt import text_files
 from nanogpt.data.local import find_files
-from nanogpt.data.readers import Reading, columns, delimited, json_records, read
+from nanogpt.data.readers import Reading, columns, delimited, read
 from nanogpt.data.shards import joined
 from nanogpt.errors import UserError
 from tests.runs import parquet
@@ -106,7 +106,7 @@ def test_limits_are_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(text_files, "_RATIO_FREE_BYTES", 2**20)
     with pytest.raises(UserError, match="unpacks to over"):
         documents(tmp_path, "a.txt.gz", gzip.compress(b"a" * 2**26))
-    for module in (columns, delimited, json_records):
+    for module in (columns, delimited):
         monkeypatch.setattr(module, "MAX_RECORD_BYTES", 1000)
     for name, content in (("a.jsonl", json.dumps("a" * 2000)), ("a.csv", 'text\n"' + "a\n" * 2000 + '"')):
         with pytest.raises(UserError, match="one record is over"):

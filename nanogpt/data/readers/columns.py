@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
@@ -59,6 +59,15 @@ def too_long(where: str) -> UserError:
     return UserError(
         f"{where}: one record is over {size(MAX_RECORD_BYTES)}. Split it, or save long text as a .txt file."
     )
+
+
+def numbered_lines(file: IO[str], name: str) -> Iterator[tuple[int, str]]:
+    """From the file's start. A line past the limit is refused before all of it is read."""
+    file.seek(0)
+    for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_BYTES + 1), ""), 1):
+        if len(line) > MAX_RECORD_BYTES:
+            raise too_long(f"{name}, line {number}")
+        yield number, line
 
 
 def pieces_of(values: Iterable[Located], file: str, reading: Reading) -> Iterator[Piece]:

@@ -15,6 +15,7 @@ from nanogpt.data.readers.columns import (
     Located,
     Reading,
     choose_column,
+    numbered_lines,
     plain_name,
     too_long,
 )
@@ -103,12 +104,7 @@ def _likely_header(lines: list[str], name: str) -> tuple[int, str]:
 
 
 def _lines(file: IO[str], name: str) -> Iterator[str]:
-    file.seek(0)
-    for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_BYTES + 1), ""), 1):
-        if len(line) > MAX_RECORD_BYTES:
-            raise too_long(f"{name}, line {number}")
-        if line != "\x1a":
-            yield line
+    return (line for _, line in numbered_lines(file, name) if line != "\x1a")  # DOS's end-of-file mark
 
 
 def _numbered(reader: "csv.Reader", offset: int = 0) -> Iterator[Row]:  # type: ignore[name-defined]

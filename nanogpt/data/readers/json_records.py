@@ -8,14 +8,13 @@ from pathlib import Path
 from typing import IO, Any
 
 from nanogpt.data.readers.columns import (
-    MAX_RECORD_BYTES,
     TEXT_NAMES,
     TOKEN_NAMES,
     Located,
     Reading,
     choose_column,
+    numbered_lines,
     plain_name,
-    too_long,
 )
 from nanogpt.errors import UserError
 from nanogpt.text_files import open_text
@@ -44,11 +43,7 @@ def read_json(path: Path, reading: Reading) -> Iterator[Located]:
 
 
 def _lines(file: IO[str], name: str) -> Iterator[tuple[int, str]]:
-    for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_BYTES + 1), ""), 1):
-        if len(line) > MAX_RECORD_BYTES:
-            raise too_long(f"{name}, line {number}")
-        if not _SPACE.fullmatch(line):
-            yield number, line
+    return ((number, line) for number, line in numbered_lines(file, name) if not _SPACE.fullmatch(line))
 
 
 def _line_by_line(file: IO[str], name: str) -> Iterator[Located]:
