@@ -4,6 +4,7 @@ import functools
 import io
 import json
 import random
+import socket
 import subprocess
 import sys
 import time
@@ -67,6 +68,11 @@ def cli(*arguments, ok=True, launcher=(), **options):
 
 def cli_json(*arguments):
     return json.loads(cli(*arguments, "--json").stdout)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
 
 
 def wait_until(condition, seconds=60):

@@ -6,7 +6,6 @@ import http.client
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -19,7 +18,7 @@ from itsdangerous import TimestampSigner
 
 from tests.loopback.scheduler import visitor_token
 from tests.loopback.server import Reply, Server
-from tests.runs import ROOT, wait_until
+from tests.runs import ROOT, free_port, wait_until
 
 _OAUTH_SECRET = "loopback"
 HOSTED = {
@@ -61,8 +60,7 @@ class Space(Server):
         self.launch()
 
     def launch(self):
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            self.port = free.getsockname()[1]
+        self.port = free_port()
         with self.log.open("a") as log:
             env = os.environ | self.env | {"GRADIO_SERVER_PORT": str(self.port), "PYTHONUNBUFFERED": "1"}
             self.process = subprocess.Popen(

@@ -1,7 +1,8 @@
-import json
 import shutil
 import subprocess
+from contextlib import contextmanager, suppress
 
+import httpx
 import pytest
 
 from nanogpt.data.tokenizer import Tokenizer
@@ -11,18 +12,31 @@ from nanogpt.model.sampling import Sampling
 from nanogpt.store.gguf import export_gguf
 from nanogpt.train.evaluation import continuation
 from tests.conftest import skip_outside_ci
-from tests.runs import documents, trained
+from tests.runs import documents, free_port, trained, wait_until
 
 PROMPT = "The value of the café's 12 objects is"
 
 
-def llama(tool, *arguments):
-    if not shutil.which(f"llama-{tool}"):
+@contextmanager
+def llama_server(model):
+    """On a busy machine llama-completion can exit before it has printed all its text, so the server is asked."""
+    if not shutil.which("llama-server"):
         skip_outside_ci("llama.cpp is not on PATH")
-    command = [f"llama-{tool}", "-p", PROMPT, *map(str, arguments)]
-    result = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, timeout=120)
-    assert result.returncode == 0, result.stderr.decode(errors="replace")[-2000:]
-    return result.stdout.decode()
+    port = free_port()
+    exact = ["-t", "1", "-ctk", "f32", "-ctv", "f32", "-fa", "off"]
+    command = ["llama-server", "-m", model, "--host", "127.0.0.1", "--port", str(port), "--offline", *exact]
+    with subprocess.Popen(command) as server, httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60) as http:
+
+        def is_ready():
+            assert server.poll() is None
+            with suppress(httpx.TransportError):
+                return http.get("/health").is_success
+
+        try:
+            wait_until(is_ready)
+            yield lambda route, **body: http.post(route, json=body).raise_for_status().json()
+        finally:
+            server.kill()
 
 
 @pytest.mark.slow
@@ -33,13 +47,11 @@ def test_llama_cpp_gives_the_same_tokens_and_the_same_greedy_text(tmp_path, give
     (tmp_path / "a.txt").write_text(" ".join(documents(60) * 9))
     folder = trained(data=str(tmp_path / "a.txt"), steps=150, depth=2, width=64, context=96, **given).folder
     file, tokenizer = export_gguf(folder, tmp_path / "a.gguf", "run"), Tokenizer.load(folder)
-    assert json.loads(llama("tokenize", "-m", file, "--ids", "--log-disable")) == tokenizer.prompt(PROMPT)
     ours = "".join(continuation(load_model(folder), tokenizer, PROMPT, Sampling(30, temperature=0), 96, "fp32"))
-    exact = "--temp", 0, "-t", 1, "-ctk", "f32", "-ctv", "f32", "-fa", "off", "-no-cnv"
-    assert (
-        len(ours.strip()) > 10
-        and llama("completion", "-m", file, "-n", 30, *exact).rstrip() == (PROMPT + ours).rstrip()
-    )
+    assert len(ours.strip()) > 10
+    with llama_server(file) as ask:
+        assert ask("/tokenize", content=PROMPT, add_special=True)["tokens"] == tokenizer.prompt(PROMPT)
+        assert ask("/completion", prompt=PROMPT, n_predict=30, temperature=0)["content"] == ours
 
 
 def test_other_architectures_and_existing_files_are_refused(tmp_path):

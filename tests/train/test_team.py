@@ -2,21 +2,14 @@ import socket
 
 import pytest
 
-from tests.runs import cli, flags, latest, rows, trained
+from tests.runs import cli, flags, free_port, latest, rows, trained
 
 pytestmark = pytest.mark.slow
 
 
 def torchrun(processes):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    return [
-        "-m",
-        "torch.distributed.run",
-        f"--nproc-per-node={processes}",
-        "--master-addr=127.0.0.1",
-        f"--master-port={port}",
-    ]
+    place = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    return ["-m", "torch.distributed.run", f"--nproc-per-node={processes}", *place]
 
 
 @pytest.fixture(autouse=True)
