@@ -4,7 +4,7 @@ import gc
 import math
 import time
 import traceback
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -20,7 +20,7 @@ from nanogpt.model.sampling import Sampling
 from nanogpt.store import checkpoint as store
 from nanogpt.store import lock, metrics
 from nanogpt.store.record import VALIDATION_FILE, Best, Execution, bits_per_byte, perplexity
-from nanogpt.train import estimates, hardware, schedule
+from nanogpt.train import estimates, first_step, hardware, schedule
 from nanogpt.train import execution as executions
 from nanogpt.train.clock import Clock, closing_margin
 from nanogpt.train.evaluation import continuation, evaluating, rows_of, summed_loss
@@ -45,7 +45,8 @@ def run_chunk(request: Request, team: Team = ALONE, granted: float | None = None
     clock = Clock(request, granted or time.monotonic(), posts=team.leads)
     failure = None
     try:
-        _train_with_fallbacks(request, team, clock)
+        with suppress(first_step.Stopped):
+            _train_with_fallbacks(request, team, clock)
     except Exception as error:
         failure = explain(error)
         if not isinstance(error, UserError):
@@ -57,6 +58,7 @@ def run_chunk(request: Request, team: Team = ALONE, granted: float | None = None
 
 
 def _train_with_fallbacks(request: Request, team: Team, clock: Clock) -> None:
+    first_step.wait_until_idle(request.run.stop_flag)
     checkpoint = team.agree(store.Checkpoint.read(request.checkpoint) if team.leads else None)
     record, last_step = checkpoint.record, checkpoint.record.step + request.steps
     device = hardware.pick(record.settings.device, team.local_rank)
@@ -96,7 +98,7 @@ class Chunk:
         if execution != self.record.execution:
             self.record = self.record.but(execution=execution, pace=None)
         self.settings, self.execution = self.record.settings, execution
-        self.first_step = self.record.step
+        self.start_step = self.record.step
         self.step_seconds_before = self.record.step_seconds - clock.spent("steps")  # a failed attempt's are lost
         self.learner = restore(checkpoint.folder, self.record, execution, device.torch, team)
         self.batches = Batches(request, self.record, device.torch, team)
@@ -110,14 +112,14 @@ class Chunk:
                 self._take(burst)
             return
         self._check_still_held()
-        metrics.cut_back(self.run.metrics, self.first_step)
+        metrics.cut_back(self.run.metrics, self.start_step)
         with self.scratches:
             while burst := self.team.agree(self._next_burst()):
                 self._write_metrics()
-                compiles = self.execution.compile and self.record.step == self.first_step
+                compiles = self.execution.compile and self.record.step == self.start_step
                 self.clock.enter("compile" if compiles else "steps")
                 began = time.monotonic()
-                results = self._take(burst)
+                results = self._take_first(burst) if compiles and self.team.size == 1 else self._take(burst)
                 self._note(burst, results, time.monotonic() - began)
                 self._at_intervals()
             if self.record.step > self.saved.record.step:
@@ -127,6 +129,13 @@ class Chunk:
         results = [self.learner.step(self.batches[step], step, rate) for step, rate in zip(*burst, strict=True)]
         return self.team.mean(torch.stack(results)).tolist()  # the one wait for the device
 
+    def _take_first(self, burst: Burst) -> list[list[float]]:
+        def take() -> list[list[float]]:
+            hardware.set_up(self.device, self.settings)  # each thread has its own current card
+            return self._take(burst)
+
+        return first_step.unless_stopped(take, self.run.stop_flag)
+
     def _next_burst(self) -> Burst | None:
         record, settings = self.record, self.settings
         if record.finished or self.run.stop_flag.exists():
@@ -134,7 +143,7 @@ class Chunk:
         intervals = [every for every in (settings.eval_every, settings.sample_every, settings.keep_every) if every]
         end = min(
             record.step + self.clock.steps_that_fit(record),
-            self.first_step + self.request.steps,
+            self.start_step + self.request.steps,
             record.total_steps,
             *((record.step // every + 1) * every for every in intervals),
         )
@@ -170,7 +179,7 @@ class Chunk:
             self._sample()
         is_milestone = settings.keep_every and step % settings.keep_every == 0
         if is_milestone or just_fixed:
-            self._save(is_end=bool(self.record.finished) or step == self.first_step + self.request.steps)
+            self._save(is_end=bool(self.record.finished) or step == self.start_step + self.request.steps)
         if is_milestone:
             store.keep_milestone(self.run, self.saved)
 

@@ -75,11 +75,6 @@ def doing(run: Run) -> str:
     return activity.message if activity else "Starting"
 
 
-def is_compiling(run: Run) -> bool:
-    report = _under_way(run)
-    return report is not None and report.phase == "compile"
-
-
 def held_now(run: Run) -> float:
     """The seconds that the chunk under way has held its device."""
     report = _under_way(run)

@@ -17,7 +17,6 @@ from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from nanogpt.store.run import home
-from nanogpt.train.request import is_compiling
 from nanogpt.web import access
 from nanogpt.web.desk import Desk
 from nanogpt.web.downloads import DOWNLOAD_ROUTE
@@ -107,5 +106,5 @@ def _finish_training(desk: Desk, impatient: threading.Event) -> None:
     desk.run.stop_flag.touch()
     relay.hurry()
     for _ in range(_EXIT_SECONDS // 2):
-        if relay.wait(2) or impatient.is_set() or is_compiling(desk.run):  # a compiling chunk has nothing to save
+        if relay.wait(2) or impatient.is_set():
             return

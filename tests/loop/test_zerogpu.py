@@ -7,6 +7,7 @@ import threading
 import time
 from contextlib import suppress
 
+import psutil
 import pytest
 
 from nanogpt.store.run import Run
@@ -89,13 +90,26 @@ def test_each_platform_error_gets_its_own_answer(launch):
     assert (status["state"], calls) == ("failed", 1) and "validation.safetensors" in status["message"]
 
 
-def test_a_killed_compile_goes_on_eagerly(launch, tmp_path):
+def test_stop_ends_a_compile_and_its_worker_and_a_killed_compile_goes_on_eagerly(launch, tmp_path):
     trained("default", steps=20, until=0, compile=True)
-    scheduler, run = Scheduler(), Run.named("default")
-    space = launch(scheduler, TORCHINDUCTOR_CACHE_DIR=str(tmp_path / "cold"))
-    job = space.client().submit(10, None, api_name="/train")
-    wait_until(lambda: (report := run.read(Report)) and report.phase == "compile")
-    scheduler.kill(scheduler.grants[0])
+    scheduler, run = Scheduler(reuses_workers=True), Run.named("default")  # so it ends no worker by itself
+    stuck = tmp_path / "c++"  # a compiler that never ends, once it is given a model's kernel
+    stuck.write_text(f'#!/bin/sh\ntest -e {run.folder}/.report.json && exec sleep 600\nexec g++ "$@"\n')
+    stuck.chmod(0o755)
+    space = launch(scheduler, TORCHINDUCTOR_CACHE_DIR=str(tmp_path / "cold"), CXX=str(stuck))
+
+    def compiling():
+        last, job = run.read(Report), space.client().submit(10, None, api_name="/train")
+        wait_until(lambda: (report := run.read(Report)) and report != last and report.phase == "compile")
+        return job
+
+    job = compiling()
+    space.client().predict(api_name="/stop")
+    assert job.result(60)["state"] == "paused" and not psutil.pid_exists(scheduler.grants[0].pid)
+    assert latest("default").record.settings.compile and "killed" not in run.log_tail(2000)
+
+    job = compiling()
+    scheduler.kill(scheduler.grants[1])
     assert job.result()["state"] == "finished" and "goes on eagerly" in run.log_tail(2000)
     assert scheduler.grants[0].booked > 90 > scheduler.grants[-1].booked
 

@@ -1,6 +1,7 @@
 import errno
 import json
 import math
+import threading
 from dataclasses import replace
 
 import pytest
@@ -12,7 +13,7 @@ from nanogpt.loop.zerogpu import Lender
 from nanogpt.store.checkpoint import Checkpoint
 from nanogpt.store.run import Run
 from nanogpt.store.status import status
-from nanogpt.train import state
+from nanogpt.train import first_step, state
 from nanogpt.train.chunk import run_chunk
 from nanogpt.train.optimizers import Optimizer
 from nanogpt.train.step import Learner
@@ -62,6 +63,29 @@ def test_a_chunk_ends_at_its_deadline_and_at_stop(monkeypatch):
 
     ending, _ = train(steps=10**6, per_request=5000, lender=Lender(call))
     assert ending.state == "paused" and 0 < latest().record.step == len(rows()) < 5000
+
+
+@pytest.mark.slow
+def test_stop_does_not_wait_for_a_compile_and_the_next_chunk_does(monkeypatch):
+    trained("expected", steps=4, compile=True)
+    real, may_end = Learner.step, threading.Event()
+
+    def stopped_while_compiling(self, *arguments):
+        Run.named("run").stop_flag.touch()
+        may_end.wait(60)
+        return real(self, *arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Learner, "step", stopped_while_compiling)
+        assert trained(steps=4, compile=True).record.step == 0 and first_step.is_left_behind()
+
+    def restore_alone(*arguments):
+        assert not first_step.is_left_behind()
+        return state.restore(*arguments)
+
+    monkeypatch.setattr("nanogpt.train.chunk.restore", restore_alone)
+    threading.Timer(1, may_end.set).start()
+    assert trained().digests["model.safetensors"] == weights("expected")
 
 
 def test_out_of_memory_halves_the_micro_batch_and_keeps_the_step(monkeypatch):
