@@ -32,7 +32,6 @@ class Entry:
     device: hardware.Device
 
     def build(self) -> "Contender":
-        hardware.set_up(self.device, self.settings)
         return Ours(self) if self.name == OURS else Baseline(self)
 
     @property
@@ -68,6 +67,7 @@ class Contender(ABC):
 class Ours(Contender):
     def __init__(self, entry: Entry) -> None:
         super().__init__(entry)
+        hardware.set_up(entry.device, entry.settings)
         self.model = new_model(config_for(entry.settings), entry.settings.seed)
         self.learner = Learner(self.model, entry.settings, entry.execution, entry.device.torch)
 
@@ -82,6 +82,7 @@ class Baseline(Contender):
         from nanogpt.model import stock
 
         super().__init__(entry)
+        hardware.select(entry.device)
         torch.use_deterministic_algorithms(False)  # a promise that only we make, and pay for
         settings = entry.settings
         config = config_for(settings) | {"bos_token_id": None, "eos_token_id": None, "pad_token_id": None}

@@ -7,7 +7,7 @@ import os
 import re
 import sys
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from time import monotonic
@@ -16,7 +16,7 @@ from typing import Any, TypeVar, get_args
 import torch
 
 from nanogpt.bench.contenders import Entry
-from nanogpt.bench.race import spread, take_steps
+from nanogpt.bench.race import new_process, spread, take_steps
 from nanogpt.config.settings import Given
 from nanogpt.errors import UserError
 from nanogpt.loop.chunks import Controls
@@ -35,16 +35,14 @@ PHASES: tuple[Phase, ...] = get_args(Phase)
 
 
 def in_new_process(function: Callable[..., T], *arguments: Any) -> T:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
+    with new_process() as process:
+        return process.submit(function, *arguments).result()
 
 
 def step_memory(entry: Entry) -> int | None:
     """Bytes at a step's peak, with the weights, gradients and optimizer, less the libraries and the compiler."""
     settings = entry.settings
-    batches = torch.randint(
-        settings.vocab_size, (1, settings.batch_size, settings.context + 1), device=entry.device.torch
-    )
+    batches = torch.randint(settings.vocab_size, (1, settings.batch_size, settings.context + 1))
     if entry.device.backend == "MPS" or (entry.device.kind == "cpu" and sys.platform != "linux"):
         return None
     take_steps(entry.build(), batches, range(2), 10)  # loads and compiles all there is to

@@ -2,9 +2,12 @@
 
 import itertools
 import math
+import multiprocessing
 import statistics
 import time
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -49,7 +52,7 @@ class Text:
         while sum(map(len, parts)) < math.prod(shape):
             parts.append(next(stream)[1])
         tokens = np.concatenate(parts)[: math.prod(shape)].astype(np.int32)
-        return torch.from_numpy(tokens).view(shape).to(entry.device.torch)
+        return torch.from_numpy(tokens).view(shape)
 
     def bits_per_byte(self, contender: Contender) -> float:
         tokens, bytes_per_token = validation_tokens(self.validation, self.tokenizer)
@@ -62,33 +65,52 @@ class Text:
 
 
 def take_steps(contender: Contender, batches: Tensor, steps: range, total_steps: int) -> float:
-    """The seconds that they took, under the contender's own choice of determinism."""
-    entry = contender.entry
-    is_deterministic = entry.name == OURS and (entry.device.kind == "cpu" or entry.settings.deterministic)
-    torch.use_deterministic_algorithms(is_deterministic)
-    hardware.synchronize(entry.device)
+    """Returns the seconds that they took."""
+    device = contender.entry.device
+    batches = batches.to(device.torch)
+    hardware.synchronize(device)
     began = time.perf_counter()
     for step in steps:
         contender.step(batches[step % len(batches)].long(), step, total_steps)
-    hardware.synchronize(entry.device)
+    hardware.synchronize(device)
     return time.perf_counter() - began
 
 
 def step_seconds(
     entries: Sequence[Entry], texts: Mapping[str, Text], rounds: int, say: Notify
 ) -> dict[str, list[float]]:
-    """For each contender, the seconds that a step took in each round."""
-    runners = []
-    for entry in entries:
-        say(f"Warming up {entry.name}")
-        contender, batches = entry.build(), texts[entry.name].batches(entry, 8)
-        take_steps(contender, batches, range(2), 10**6)
-        steps = math.ceil(2 * ROUND_SECONDS / take_steps(contender, batches, range(2), 10**6))
-        runners.append((contender, batches, steps))
-    times: dict[str, list[float]] = {entry.name: [] for entry in entries}
-    for _, (contender, batches, steps) in itertools.product(range(rounds), runners):
-        times[contender.entry.name].append(take_steps(contender, batches, range(steps), 10**6) / steps)
+    """For each contender, the seconds that a step took in each round.
+
+    Each has a process of its own. In a shared one, what each does to the allocator changes the others' speed.
+    """
+    with ExitStack() as stack:
+        processes = {entry.name: stack.enter_context(new_process()) for entry in entries}
+        for entry in entries:
+            say(f"Warming up {entry.name}")
+            processes[entry.name].submit(_warm_up, entry, texts[entry.name].batches(entry, 8).numpy()).result()
+        times: dict[str, list[float]] = {name: [] for name in processes}
+        for _, name in itertools.product(range(rounds), processes):
+            times[name].append(processes[name].submit(_take_turn).result())
     return times
+
+
+def new_process() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+_runner: tuple[Contender, Tensor, int]  # in a contender's process: it, its batches, and the steps in its turn
+
+
+def _warm_up(entry: Entry, tokens: np.ndarray) -> None:
+    global _runner
+    contender, batches = entry.build(), torch.from_numpy(tokens)
+    take_steps(contender, batches, range(2), 10**6)
+    _runner = contender, batches, math.ceil(2 * ROUND_SECONDS / take_steps(contender, batches, range(2), 10**6))
+
+
+def _take_turn() -> float:
+    contender, batches, steps = _runner
+    return take_steps(contender, batches, range(steps), 10**6) / steps
 
 
 def trained(entry: Entry, text: Text, steps: int) -> float:

@@ -10,8 +10,10 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from nanogpt.model.attention import attend
 from nanogpt.model.interface import Compiler, LanguageModel
-from nanogpt.model.loss import SOFT_CAP, TileFunction, head_loss, tile_loss
+from nanogpt.model.loss import TileFunction, head_loss, tile_loss
+from nanogpt.model.soft_cap import SOFT_CAP
 
 NORM_EPS = 1e-6
 ROPE_BASE = 10_000.0
@@ -106,14 +108,7 @@ class Attention(nn.Module):
         q, k = norm(rotate(q, cos, sin)), norm(rotate(k, cos, sin))
         if cache is not None:
             k, v = cache.extend(k, v)
-        y = F.scaled_dot_product_attention(
-            q.transpose(1, 2),
-            k.transpose(1, 2),
-            v.transpose(1, 2),
-            dropout_p=shape.dropout if self.training else 0.0,
-            is_causal=q.size(1) > 1,  # a lone query comes last, and sees every key
-            enable_gqa=shape.kv_heads < shape.heads,
-        )
+        y = attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), shape.dropout if self.training else 0.0)
         return self.o_proj(y.transpose(1, 2).flatten(2))
 
 

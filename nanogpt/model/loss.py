@@ -11,11 +11,10 @@ import torch
 from torch import Tensor
 
 from nanogpt.model.interface import IGNORED
-
-SOFT_CAP = 15.0
+from nanogpt.model.soft_cap import SOFT_CAP, tanh_and_odds
 
 # A CPU is fastest when a tile stays in its cache. A GPU is fastest with few, large kernels.
-CPU_TILE_LOGITS = 2**20
+CPU_TILE_LOGITS = 2**21
 GPU_TILE_LOGITS = 2**28
 MIN_TILE_ROWS = 128  # with fewer, streaming the head's weights takes longer than multiplying by them
 
@@ -53,18 +52,15 @@ class Tile(NamedTuple):
 
 def tile_loss(raw: Tensor, targets: Tensor) -> Tile:
     """`raw` (rows, vocabulary) are the uncapped logits, and `targets` is (rows, 1)."""
-    tanh, target_tanh = _tanh(raw.float() / SOFT_CAP), _tanh(raw.gather(1, targets).float() / SOFT_CAP)
-    odds = torch.exp(SOFT_CAP * tanh)  # capped logits cannot overflow, so no maximum is subtracted
+    target_tanh, target_odds = tanh_and_odds(raw.gather(1, targets))
+    tanh, odds = tanh_and_odds(raw)
+    odds = odds * target_odds.reciprocal()  # a factor for each row also has the compiler finish a row in one loop
     total = odds.sum(dim=1, keepdim=True)
-    slope, scale = odds * (1 - tanh * tanh), total.reciprocal()
-    target_slope = (torch.exp(SOFT_CAP * target_tanh) - total) * (1 - target_tanh * target_tanh)
+    slope, scale = odds * (1 - tanh**2), total.reciprocal()
+    target_slope = (1 - total) * (1 - target_tanh**2)
     if raw.dtype == torch.float16:  # too narrow for the odds themselves
         slope, target_slope, scale = slope * scale, target_slope * scale, torch.ones_like(scale)
-    return Tile((total.log() - SOFT_CAP * target_tanh).sum(), slope.to(raw.dtype), target_slope.to(raw.dtype), scale)
-
-
-def _tanh(x: Tensor) -> Tensor:
-    return 2 * torch.sigmoid(2 * x) - 1  # several times faster than a CPU's tanh
+    return Tile(total.log().sum(), slope.to(raw.dtype), target_slope.to(raw.dtype), scale)
 
 
 def _loss(raw: Tensor, targets: Tensor) -> Tensor:
@@ -82,11 +78,11 @@ class _HeadLoss(torch.autograd.Function):
         dtype = torch.get_autocast_dtype(device) if autocast else weight.dtype
         head, inputs = weight.detach().to(dtype), hidden.detach().to(dtype)
         d_hidden, d_weight, total = torch.empty_like(hidden), torch.zeros_like(weight), weight.new_zeros(())
-        raw = inputs.new_empty(rows, len(head))
+        raw, each_row = inputs.new_empty(rows, len(head)), torch.arange(rows, device=hidden.device)[:, None]
         for h, t, d_h in zip(inputs.split(rows), targets[:, None].split(rows), d_hidden.split(rows), strict=True):
             loss, slope, target_slope, scale = tile_function(torch.mm(h, head.T, out=raw), t.clone())
             total += loss
-            slope.scatter_(1, t, target_slope)
+            slope[each_row, t] = target_slope  # on a CPU, scatter_ would convert all of a bf16 tile and back
             torch.mul(slope @ head, scale, out=d_h)
             if dtype == d_weight.dtype:
                 d_weight.addmm_(slope.T, h * scale)

@@ -131,7 +131,7 @@ class Chunk:
 
     def _take_first(self, burst: Burst) -> list[list[float]]:
         def take() -> list[list[float]]:
-            hardware.set_up(self.device, self.settings)  # each thread has its own current card
+            hardware.select(self.device)
             return self._take(burst)
 
         return first_step.unless_stopped(take, self.run.stop_flag)

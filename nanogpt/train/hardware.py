@@ -1,5 +1,6 @@
 """The devices at hand, and how to compute on one."""
 
+import ctypes
 import os
 import platform
 import resource
@@ -75,14 +76,28 @@ def pick(wanted: str, local_rank: int = 0) -> Device:
     raise UserError(f"There is no device {wanted} here. Choose from: {', '.join(device.id for device in found)}.")
 
 
-def set_up(device: Device, settings: Settings) -> None:
+def select(device: Device) -> None:
+    """For this thread."""
     if device.backend in ("CUDA", "ROCm"):
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS is deterministic only with this
         torch.cuda.set_device(device.torch)
         torch.set_float32_matmul_precision("high")  # TF32
+
+
+def set_up(device: Device, settings: Settings) -> None:
+    select(device)
     # The public switch imports the compiler, which an eager run has no other use for; see compiler.py.
     torch._C._set_deterministic_algorithms(settings.deterministic or device.kind == "cpu")
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    if device.kind == "cpu" and platform.libc_ver()[0] == "glibc":
+        _keep_freed_memory()
+
+
+def _keep_freed_memory() -> None:
+    """Torch caches no memory on a CPU, and glibc would give each step's back, to be faulted in page by page again."""
+    trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+    ctypes.CDLL(None).mallopt(trim_threshold, _CPU_ACTIVATION_BYTES)
+    ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)  # the most that it takes
 
 
 def autocast(device: torch.device, precision: Precision) -> AbstractContextManager[Any]:

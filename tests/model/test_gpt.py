@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from nanogpt.config.presets import PRESETS, new_settings
-from nanogpt.model import loss
+from nanogpt.model import attention, loss, soft_cap
 from nanogpt.model.folder import config_for
-from nanogpt.model.gpt import GPT, Shape, initial_weights
+from nanogpt.model.gpt import GPT, Shape, initial_weights, norm
 from nanogpt.model.sampling import Sampling, choose, generate
 from nanogpt.train.compiler import compiler
 from nanogpt.train.estimates import count_parameters
@@ -51,11 +51,32 @@ def test_tiled_loss_and_gradients_agree_with_transformers(compiled, monkeypatch)
         torch.testing.assert_close(ours.eval()(inputs, targets) / 72, theirs)
 
 
-def test_bf16_gradients_point_as_fp32_ones_do():
+def test_the_polynomial_soft_cap_is_as_close_as_it_says():
+    raw = torch.cat((torch.linspace(-100, 100, 200_001), torch.tensor([-torch.inf, -1e30, 1e30, torch.inf])))
+    tanh, odds = soft_cap.by_polynomials(raw)
+    exact = 15 * torch.tanh(raw.double() / 15)
+    errors = torch.maximum((odds.log() - exact).abs(), (15 * tanh - exact).abs())
+    assert errors[raw.abs() <= 45].max() < 5e-5 and errors.max() < 2e-3 and tanh.abs().max() <= 1
+    assert soft_cap.by_polynomials(torch.tensor(torch.nan))[1].isnan()
+
+
+def test_attention_written_out_agrees_with_torchs():
+    torch.manual_seed(0)
+    q, k, v, slope = (norm(x).requires_grad_() for x in torch.randn(4, 2, 3, 20, 128))
+    for keys in (k, q):  # a query's own key gives the largest score that there can be
+        results = attention.written_out(q, keys, v), F.scaled_dot_product_attention(q, keys, v, is_causal=True)
+        torch.testing.assert_close(*results)
+        torch.testing.assert_close(*(torch.autograd.grad(y, (q, keys, v), slope) for y in results), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_bf16_gradients_point_as_fp32_ones_do(compiled):
     inputs, targets = torch.randint(300, (2, 3, 24), generator=torch.Generator().manual_seed(1))
     gradients = []
     for is_mixed in (False, True):
         model, _ = both()
+        if is_mixed and compiled:
+            model.compile_training(compiler())
         with torch.autocast("cpu", torch.bfloat16, enabled=is_mixed):
             total = model(inputs, targets)
         total.backward()
@@ -67,7 +88,7 @@ def test_bf16_gradients_point_as_fp32_ones_do():
 def test_tiles_are_equal_and_bounded(tokens, vocabulary, device):
     rows = loss.tile_rows(tokens, vocabulary, device)
     assert tokens % rows == 0
-    assert rows <= loss.MIN_TILE_ROWS or rows * vocabulary <= (loss.GPU_TILE_LOGITS if device == "cuda" else 2**20)
+    assert rows <= loss.MIN_TILE_ROWS or rows * vocabulary <= (loss.GPU_TILE_LOGITS if device == "cuda" else 2**21)
 
 
 def test_a_gpu_gets_large_tiles():

@@ -1,0 +1,29 @@
+"""Causal attention over normed queries and keys. Every tensor is (batch, heads, time, head_width)."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+FEW_SCORES = 2**20  # these fit in a CPU's cache
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
+    # A CPU's fused kernel does much of its work in fp32, which pays only once the scores outgrow the cache.
+    is_cpu_bf16 = torch.compiler.is_compiling() and v.is_cpu and v.dtype == torch.bfloat16
+    if is_cpu_bf16 and not dropout and q.shape == k.shape and q.shape[:3].numel() * k.size(2) <= FEW_SCORES:
+        return written_out(q, k, v)
+    return F.scaled_dot_product_attention(
+        q,
+        k,
+        v,
+        dropout_p=dropout,
+        is_causal=q.size(2) > 1,  # a lone query comes last, and sees every key
+        enable_gqa=k.size(1) < q.size(1),
+    )
+
+
+def written_out(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    time, head_width = q.shape[2:]
+    scores = (q @ k.mT).float() * head_width**-0.5  # at most √head_width, so no maximum need be subtracted
+    odds = torch.where(q.new_ones(time, time, dtype=torch.bool).tril(), scores.exp(), 0)
+    return (odds / odds.sum(dim=-1, keepdim=True)).to(v.dtype) @ v
