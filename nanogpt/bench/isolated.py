@@ -1,6 +1,5 @@
 """Measurements that need a process of their own: peak memory, and chunks in fresh forks."""
 
-import ctypes
 import gc
 import multiprocessing
 import os
@@ -25,7 +24,7 @@ from nanogpt.loop.opening import Order
 from nanogpt.loop.training import train
 from nanogpt.loop.zerogpu import Lender
 from nanogpt.store.run import Run
-from nanogpt.train import hardware
+from nanogpt.train import allocator, hardware
 from nanogpt.train.chunk import run_chunk
 from nanogpt.train.estimates import DeviceKind
 from nanogpt.train.request import Phase, Report, Request
@@ -58,7 +57,7 @@ def step_memory(entry: Entry) -> int | None:
 
 def _reset_resident_peak() -> int:
     gc.collect()
-    getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)(0)
+    allocator.give_back_freed_memory()
     Path("/proc/self/clear_refs").write_text("5")
     return _resident("VmRSS")
 

@@ -54,7 +54,7 @@ def tile_loss(raw: Tensor, targets: Tensor) -> Tile:
     """`raw` (rows, vocabulary) are the uncapped logits, and `targets` is (rows, 1)."""
     target_tanh, target_odds = tanh_and_odds(raw.gather(1, targets))
     tanh, odds = tanh_and_odds(raw)
-    odds = odds * target_odds.reciprocal()  # a factor for each row also has the compiler finish a row in one loop
+    odds *= target_odds.reciprocal()  # a factor for each row also has the compiler finish a row in one loop
     total = odds.sum(dim=1, keepdim=True)
     slope, scale = odds * (1 - tanh**2), total.reciprocal()
     target_slope = (1 - total) * (1 - target_tanh**2)

@@ -17,8 +17,8 @@ def tanh_and_odds(raw: Tensor) -> tuple[Tensor, Tensor]:
     """tanh(raw / 15), and e to the capped logit. That cannot overflow, so no maximum need be subtracted."""
     if raw.is_cpu and torch.compiler.is_compiling():
         return by_polynomials(raw.float())
-    tanh = 2 * torch.sigmoid(raw.float() * (2 / SOFT_CAP)) - 1  # several times faster than a CPU's tanh
-    return tanh, torch.exp(SOFT_CAP * tanh)
+    tanh = (raw.float() * (2 / SOFT_CAP)).sigmoid_().mul_(2).sub_(1)  # several times faster than a CPU's tanh
+    return tanh, (SOFT_CAP * tanh).exp_()
 
 
 def by_polynomials(raw: Tensor) -> tuple[Tensor, Tensor]:

@@ -20,7 +20,7 @@ from nanogpt.model.sampling import Sampling
 from nanogpt.store import checkpoint as store
 from nanogpt.store import lock, metrics
 from nanogpt.store.record import VALIDATION_FILE, Best, Execution, bits_per_byte, perplexity
-from nanogpt.train import estimates, first_step, hardware, schedule
+from nanogpt.train import allocator, estimates, first_step, hardware, schedule
 from nanogpt.train import execution as executions
 from nanogpt.train.clock import Clock, closing_margin
 from nanogpt.train.evaluation import continuation, evaluating, rows_of, summed_loss
@@ -53,6 +53,8 @@ def run_chunk(request: Request, team: Team = ALONE, granted: float | None = None
             request.run.log(traceback.format_exc())
         if team.size > 1:  # the others may be waiting in a collective; only the launcher can end them
             raise UserError(failure) from error
+    if not granted:  # a process that lives on would otherwise keep every gap that its chunks left
+        allocator.give_back_freed_memory()
     clock.enter(clock.report.phase)
     return clock.post(ended=True, failure=failure)
 

@@ -1,6 +1,5 @@
 """The devices at hand, and how to compute on one."""
 
-import ctypes
 import os
 import platform
 import resource
@@ -15,6 +14,7 @@ import torch
 
 from nanogpt.config.settings import Precision, Settings
 from nanogpt.errors import UserError
+from nanogpt.train import allocator
 from nanogpt.train.estimates import DeviceKind
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -89,15 +89,8 @@ def set_up(device: Device, settings: Settings) -> None:
     # The public switch imports the compiler, which an eager run has no other use for; see compiler.py.
     torch._C._set_deterministic_algorithms(settings.deterministic or device.kind == "cpu")
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    if device.kind == "cpu" and platform.libc_ver()[0] == "glibc":
-        _keep_freed_memory()
-
-
-def _keep_freed_memory() -> None:
-    """Torch caches no memory on a CPU, and glibc would give each step's back, to be faulted in page by page again."""
-    trim_threshold, mmap_threshold = -1, -3  # from malloc.h
-    ctypes.CDLL(None).mallopt(trim_threshold, _CPU_ACTIVATION_BYTES)
-    ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)  # the most that it takes
+    if device.kind == "cpu":
+        allocator.keep_freed_memory()
 
 
 def autocast(device: torch.device, precision: Precision) -> AbstractContextManager[Any]:

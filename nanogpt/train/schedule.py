@@ -4,7 +4,7 @@ import math
 
 from nanogpt.config.settings import Settings
 
-BUDGET_AIM = 0.94  # the share of a budget that is planned for; the rest is for steps that turn out slower
+BUDGET_AIM = 0.96  # the share of a budget that is planned for; the rest is for steps that turn out slower
 
 
 def rate(step: int, total_steps: int, settings: Settings) -> float:

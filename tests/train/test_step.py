@@ -1,6 +1,8 @@
 import contextlib
 import copy
 import math
+import platform
+import subprocess
 import sys
 
 import pytest
@@ -147,6 +149,23 @@ def test_other_ways_to_compute_track_the_plain_one(given, choices):
     )
     assert losses[-1] < losses[0] - 1 and not torch.equal(*(learner.optimizer.weights for learner in learners))
     torch.testing.assert_close(losses, expected, atol=1e-4 if "micro_batch" in choices else 0.05, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's allocator is tuned")
+def test_on_a_cpu_freed_memory_is_used_again_without_page_faults():
+    script = """
+import resource
+from nanogpt.config.presets import new_settings
+from nanogpt.train import hardware
+
+hardware.set_up(hardware.cpu(), new_settings({}))
+for _ in range(2):
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    len([bytearray(b"x") * 2**22 for _ in range(25)])
+print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+"""
+    assert int(subprocess.check_output([sys.executable, "-c", script])) < 1000  # of 25,600 pages
 
 
 @pytest.mark.slow
