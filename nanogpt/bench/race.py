@@ -28,7 +28,7 @@ from nanogpt.train import hardware
 from nanogpt.train.evaluation import evaluating, rows_of, summed_loss
 
 ROUND_SECONDS = 1.0
-TUNING_RATES = (0.5, 1, 2)  # times the baseline's usual rate
+MOST_RATES = 6  # that a baseline is tried at
 
 
 def spread(values: Sequence[float]) -> dict[str, float]:
@@ -123,21 +123,22 @@ def trained(entry: Entry, text: Text, steps: int) -> float:
 def quality(
     entries: Sequence[Entry], texts: Mapping[str, Text], step: Mapping[str, float], seconds: float, say: Notify
 ) -> dict[str, Any]:
-    """Time is steps × the median step of the interleaved rounds. Each baseline gets its best of three rates."""
+    """Time is steps × the median step of the interleaved rounds. Each baseline gets its best rate."""
     results: dict[str, Any] = {}
     for entry in entries:
         steps = max(1, round(seconds / step[entry.name]))
-        scores = {}
-        for factor in (1,) if entry.name == OURS else TUNING_RATES:
-            lr = entry.settings.lr * factor
+        scores: dict[float, float] = {}
+        lr: float | None = entry.settings.lr
+        while lr:
             say(f"Training {entry.name} for {steps:,} steps at a rate of {lr:.2g}")
             scores[lr] = trained(replace(entry, settings=entry.settings.changed(lr=lr)), texts[entry.name], steps)
+            lr = None if entry.name == OURS else next_rate(scores)
         best = min(scores, key=scores.__getitem__)
         results[entry.name] = {
             "steps": steps,
             "lr": best,
             "bits_per_byte": scores[best],
-            "by_rate": list(scores.items()),
+            "by_rate": sorted(scores.items()),
         }
 
     ours = next(entry for entry in entries if entry.name == OURS)
@@ -153,6 +154,13 @@ def quality(
             theirs = results[entry.name]["steps"] * step[entry.name]
             results[entry.name]["ours_sooner"] = needed and theirs / (needed * step[OURS])
     return results
+
+
+def next_rate(scores: Mapping[float, float]) -> float | None:
+    """A rate to try, until the best so far has beaten both its half and its double."""
+    best = min(scores, key=scores.__getitem__)
+    untried = [rate for rate in (2 * best, best / 2) if rate not in scores]
+    return untried[0] if untried and len(scores) < MOST_RATES else None
 
 
 def steps_to_reach(curve: Mapping[int, float], goal: float) -> float | None:

@@ -1,6 +1,8 @@
+import math
+
 import pytest
 
-from nanogpt.bench.race import steps_to_reach
+from nanogpt.bench.race import next_rate, steps_to_reach
 from nanogpt.bench.report import lines
 from tests.runs import cli_json, flags
 
@@ -11,10 +13,19 @@ def test_steps_to_reach_interpolates_and_never_extrapolates():
     assert steps_to_reach(curve, 1.9) is None and steps_to_reach(curve, 3.1) is None
 
 
+@pytest.mark.parametrize("best", [0.25, 1, 8])
+def test_a_baselines_rate_is_tuned_until_its_best_lies_between_two_worse(best):
+    scores, rate = {}, 1
+    while rate:
+        scores[rate] = abs(math.log(rate / best))
+        rate = next_rate(scores)
+    assert {best / 2, best, 2 * best} <= scores.keys()
+
+
 @pytest.mark.slow
 def test_bench_reports_every_part():
     results = cli_json("bench", "--no-compile", "--seconds=0.3", "--chunk-seconds=2", "--rounds=1", *flags())
-    assert set(results["speed"]) == {"ours", "gpt2", "nanochat"} and len(results["quality"]["gpt2"]["by_rate"]) == 3
+    assert set(results["speed"]) == {"ours", "gpt2", "nanochat"} and len(results["quality"]["gpt2"]["by_rate"]) >= 3
     assert 0 < results["chunk"]["step_share"]["median"] < 1 and results["memory"].keys() == {"ours", "nanochat"}
     table = "\n".join(lines(results))
     assert all(words in table for words in ("tokens a second", "bits per byte", "peak memory", "restore", "tokenise"))
