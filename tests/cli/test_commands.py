@@ -33,17 +33,8 @@ def test_help_imports_no_torch_and_the_engine_no_front_end():
 
 def test_train_status_eval_sample_export(tmp_path):
     (tmp_path / "my.toml").write_text("steps = 99\n[optimizer]\nlr = 0.03\n")
-    cli(
-        "train",
-        "run",
-        "--data=sample",
-        "--config",
-        tmp_path / "my.toml",
-        "--steps=40",
-        "--pick-device",
-        *flags(),
-        input="1\n",
-    )
+    options = ["--data=sample", f"--config={tmp_path / 'my.toml'}", "--steps=40", "--pick-device"]
+    cli("train", "run", *options, *flags(), input="1\n")
     status = cli_json("status", "run")
     assert (status["state"], status["step"], status["total_steps"], status["tokens"]) == ("finished", 40, 40, 40 * 128)
     assert status["checkpoint"] == str(latest().folder) and status["hub_step"] is None and rows()[0]["lr"] == 0.03

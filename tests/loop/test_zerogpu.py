@@ -31,17 +31,12 @@ def start(space, steps_per_request=None, cap=None):
 @pytest.mark.parametrize("factor", [1.0, 1.5])
 def test_one_start_spends_the_quota_and_no_chunk_is_killed(launch, factor, request):
     is_full = request.config.getoption("--full")
-    quota, scale = (
-        (300, {})
-        if is_full
-        else (60, {"nanogpt.loop.chunks.CHUNK_SECONDS": 12, "nanogpt.loop.booking.FIRST_CHUNK_SECONDS": 3})
-    )
+    quota, scale = 300, {}
     if not is_full:
+        quota, scale = 60, {"nanogpt.loop.chunks.CHUNK_SECONDS": 12, "nanogpt.loop.booking.FIRST_CHUNK_SECONDS": 3}
         trained("default", steps=10**7, until=2)
     scheduler = Scheduler(quota, calls=8, factor=factor)
-    space = launch(
-        scheduler, constants=scale, NANOGPT_DATA="sample", NANOGPT_STEPS=str(10**7), **{"NANOGPT_PRESET": "tiny"}
-    )
+    space = launch(scheduler, constants=scale, NANOGPT_DATA="sample", NANOGPT_STEPS=str(10**7), NANOGPT_PRESET="tiny")
     status = start(space)
     print(
         f"held {scheduler.held:.1f} of {quota} s, {len(scheduler.grants)} calls, {status['step_seconds']:.1f} in steps"
@@ -63,9 +58,8 @@ def test_each_platform_error_gets_its_own_answer(launch):
         return start(space, 10), len(scheduler.grants) - calls
 
     status, calls = attempt(["no gpu", "queue timeout", "broken", "expired"])
-    assert (status["state"], status["step"], calls) == ("out_of_quota", 22, 2) and "requests are used up" in status[
-        "message"
-    ]
+    assert (status["state"], status["step"], calls) == ("out_of_quota", 22, 2)
+    assert "requests are used up" in status["message"]
     for errors, state, words in (
         (["no gpu"] * 6, "failed", "No GPU was free. That was attempt 6"),
         (["expired"] * 4, "failed", "expired"),
@@ -208,10 +202,7 @@ def test_no_fault_loses_or_repeats_a_step(launch, hub, home, token, request):
     trained("default", until=step + 1)
     trained("expected", until=step + 1, **given)
     assert weights("default") == weights("expected") and step > 2 * count
-    assert [(row["step"], row["loss"]) for row in rows("default")] == [
-        (row["step"], row["loss"]) for row in rows("expected")
-    ]
-    assert (
-        hub.model("owner/run").files["model.safetensors"]
-        == (latest("default").folder / "model.safetensors").read_bytes()
-    )
+    losses, expected = ([(row["step"], row["loss"]) for row in rows(name)] for name in ("default", "expected"))
+    assert losses == expected
+    on_disk = (latest("default").folder / "model.safetensors").read_bytes()
+    assert hub.model("owner/run").files["model.safetensors"] == on_disk

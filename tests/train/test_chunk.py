@@ -179,7 +179,6 @@ def test_a_budget_fixes_the_length_before_the_rate_falls_and_bounds_the_time():
     record = trained(budget=6, per_request=60, lender=Lender(call)).record
     assert record.finished and record.held_seconds <= 6
     last_estimate = max(r.step for r in fixed if not r.length_is_fixed)
-    assert {row["lr"] for row in rows()[:last_estimate]} == {record.settings.lr} and rows()[-1][
-        "lr"
-    ] < record.settings.lr
+    assert {row["lr"] for row in rows()[:last_estimate]} == {record.settings.lr}
+    assert rows()[-1]["lr"] < record.settings.lr
     assert len({r.total_steps for r in fixed if r.length_is_fixed}) == 1

@@ -1,4 +1,3 @@
-import json
 import re
 
 import httpx
@@ -98,9 +97,8 @@ def test_visitors_change_nothing_and_get_no_file(launch, hub, home, token, tmp_p
 def test_locally_it_binds_to_loopback_asks_no_login_and_takes_no_path(launch, tmp_path):
     (tmp_path / "private.txt").write_text(SECRET * 1000)
     space = launch()
-    assert {c.laddr.ip for c in psutil.Process(space.process.pid).net_connections() if c.status == "LISTEN"} == {
-        "127.0.0.1"
-    }
+    sockets = psutil.Process(space.process.pid).net_connections()
+    assert {socket.laddr.ip for socket in sockets if socket.status == "LISTEN"} == {"127.0.0.1"}
     assert space.status()["state"] == "new"
     http, path = visitor(space, None), str(tmp_path / "private.txt")
     plan = next(event for event in http.get("/config").json()["dependencies"] if len(event["inputs"]) == 8)
@@ -113,9 +111,7 @@ def test_locally_it_binds_to_loopback_asks_no_login_and_takes_no_path(launch, tm
         *({7: f"{key}={path}"} for key in ("data", "val_data", "tokenizer", "init_from")),
     ):
         said = call(http, plan["id"], [changes.get(index, value) for index, value in enumerate(form)])
-        assert re.search('not a name on the Hub|"success":false', said) and "words from" not in said, json.dumps(
-            changes
-        )
+        assert re.search('not a name on the Hub|"success":false', said) and "words from" not in said, changes
 
 
 def test_who_is_a_trainer(monkeypatch):

@@ -10,9 +10,10 @@ from playwright.sync_api import expect
 from transformers import pipeline
 
 from nanogpt.store.run import Run
+from tests.loopback.hub import Fault
 from tests.loopback.scheduler import Scheduler
 from tests.loopback.space import HOSTED
-from tests.runs import add_fineweb, documents, latest, rows, sample_text, trained, wait_until
+from tests.runs import add_fineweb, documents, latest, rows, sample_text, trained, wait_until, weights
 from tests.web.tabs import button, expect_state, go_to, open_tab, set_slider
 
 pytestmark = [pytest.mark.slow, pytest.mark.browser]
@@ -109,6 +110,24 @@ def test_without_fineweb_one_click_trains_on_the_sample(browser, launch):
     assert latest("default").record.data.train.is_sample
     assert rows("default")[-1]["loss"] < rows("default")[0]["loss"] - 1
     expect(page.get_by_label("The built-in sample")).to_be_hidden()
+
+
+def test_the_page_offers_the_choice_between_diverged_copies(browser, launch, hub, token, home):
+    trained("default", steps=20, until=2, hub="owner/run")
+    shutil.copytree(home / "default", home / "other")
+    trained("other", until=5)
+    hub.faults.append(Fault("/api/", 500, times=100))
+    trained("default", until=3)
+    hub.faults.clear()
+    page = open_tab(browser, launch())
+    button(page, "Start").click()
+    expect(page.locator("#state")).to_contain_text("trained apart")
+    expect(button(page, "Keep this disk's copy")).to_be_visible()
+    assert latest("default").record.step == 3
+    button(page, "Keep the Hub's copy").click()
+    expect(page.locator("#figures")).to_contain_text("step 5")
+    expect(button(page, "Keep the Hub's copy")).to_be_hidden()
+    assert weights("default") == weights("other") and list(home.glob("default/set-aside/step-3-*"))
 
 
 def test_from_an_upload_to_a_model_in_transformers(browser, launch, hub, token, home, tmp_path):

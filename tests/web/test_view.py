@@ -1,11 +1,7 @@
 import json
-import shutil
 import threading
 from dataclasses import asdict
 
-import pytest
-
-from nanogpt.errors import UserError
 from nanogpt.loop.chunks import Controls
 from nanogpt.loop.events import Ended, HandOver, Waiting
 from nanogpt.loop.zerogpu import Lender
@@ -47,21 +43,6 @@ def test_a_space_with_no_repo_warns_that_a_restart_wipes_it(monkeypatch):
 def test_a_run_that_cannot_be_opened_is_a_message_on_the_page():
     (trained("default", steps=1, until=0).folder / "manifest.json").write_text('{"format": 99}')
     assert "Upgrade nanogpt" in view(Desk(Lender()), is_trainer=True).summary
-
-
-def test_the_page_offers_the_choice_between_diverged_copies(hub, token, home):
-    trained("default", steps=20, until=2, hub="owner/run")
-    shutil.copytree(home / "default", home / "other")
-    trained("other", until=5)
-    hub.faults.append(Fault("/api/", 500, times=100))
-    trained("default", until=3)
-    hub.faults.clear()
-    desk = Desk(Lender())
-    with pytest.raises(UserError, match="trained apart"):
-        desk.settle(desk.order(desk.run, "me"))
-    assert view(desk, is_trainer=True).is_diverged
-    desk.settle(desk.order(desk.run, "me", keep="hub"))
-    assert not (shown := view(desk, is_trainer=True)).is_diverged and "step 5" in shown.figures
 
 
 def test_a_ticket_works_once_and_an_untaken_one_frees_the_run(monkeypatch):
