@@ -4,6 +4,7 @@ import math
 import time
 import uuid
 from collections.abc import Generator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from nanogpt import units
@@ -22,6 +23,7 @@ from nanogpt.store.record import Record
 from nanogpt.text_files import Notify
 from nanogpt.train.preload import preload
 from nanogpt.train.request import CHUNK_SECONDS, Report, Request
+from nanogpt.train.stoppable import Stopped, unless_stopped
 
 POLL_SECONDS = 0.25
 _GRANT_SECONDS = 1.0  # a GPU is charged from a little before its worker starts; any longer wait was the queue
@@ -71,7 +73,8 @@ class Chunks:
             if not self._ending():
                 self.feed.want(self.record.step + self._steps_wanted(self.record.step, self.is_first))
                 yield Waiting("Getting ready")
-                preload(self.current, self.kind, forks=self.lender.is_zerogpu)
+                with suppress(Stopped):
+                    unless_stopped(self._preload, self.run.stop_flag)
             ending = None
             while not ending:
                 ending = self._ending() or (yield from self._one_call())
@@ -80,6 +83,9 @@ class Chunks:
             return ending
         finally:
             self.feed.close()
+
+    def _preload(self) -> None:
+        preload(self.current, self.kind, forks=self.lender.is_zerogpu)
 
     def _ending(self) -> Ended | None:
         if self.record.finished:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import torch
 
-from nanogpt.train import first_step, hardware
+from nanogpt.train import hardware, stoppable
 from nanogpt.train.chunk import run_chunk
 from nanogpt.train.estimates import DeviceKind
 from nanogpt.train.request import Report, Request
@@ -51,7 +51,7 @@ def run_in_worker(request: Request) -> Report:
     granted = _forked_at[-1] if _forked_at else None  # a new worker has been on the clock since its fork
     _forked_at.clear()
     report = run_chunk(request, granted=granted)
-    if first_step.is_left_behind() and multiprocessing.current_process().daemon:
+    if stoppable.is_left_behind() and multiprocessing.current_process().daemon:
         os._exit(0)  # nothing may go on using a GPU that is given back; the loop finds the report on the disk
     return report
 

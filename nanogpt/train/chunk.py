@@ -20,7 +20,7 @@ from nanogpt.model.sampling import Sampling
 from nanogpt.store import checkpoint as store
 from nanogpt.store import lock, metrics
 from nanogpt.store.record import VALIDATION_FILE, Best, Execution, bits_per_byte, perplexity
-from nanogpt.train import allocator, estimates, first_step, hardware, schedule
+from nanogpt.train import allocator, estimates, hardware, schedule, stoppable
 from nanogpt.train import execution as executions
 from nanogpt.train.clock import Clock, closing_margin
 from nanogpt.train.evaluation import continuation, evaluating, rows_of, summed_loss
@@ -45,7 +45,7 @@ def run_chunk(request: Request, team: Team = ALONE, granted: float | None = None
     clock = Clock(request, granted or time.monotonic(), posts=team.leads)
     failure = None
     try:
-        with suppress(first_step.Stopped):
+        with suppress(stoppable.Stopped):
             _train_with_fallbacks(request, team, clock)
     except Exception as error:
         failure = explain(error)
@@ -60,7 +60,6 @@ def run_chunk(request: Request, team: Team = ALONE, granted: float | None = None
 
 
 def _train_with_fallbacks(request: Request, team: Team, clock: Clock) -> None:
-    first_step.wait_until_idle(request.run.stop_flag)
     checkpoint = team.agree(store.Checkpoint.read(request.checkpoint) if team.leads else None)
     record, last_step = checkpoint.record, checkpoint.record.step + request.steps
     device = hardware.pick(record.settings.device, team.local_rank)
@@ -136,7 +135,7 @@ class Chunk:
             hardware.select(self.device)
             return self._take(burst)
 
-        return first_step.unless_stopped(take, self.run.stop_flag)
+        return stoppable.unless_stopped(take, self.run.stop_flag)
 
     def _next_burst(self) -> Burst | None:
         record, settings = self.record, self.settings

@@ -13,7 +13,7 @@ from nanogpt.loop.zerogpu import Lender
 from nanogpt.store.checkpoint import Checkpoint
 from nanogpt.store.run import Run
 from nanogpt.store.status import status
-from nanogpt.train import first_step, state
+from nanogpt.train import compiler, state, stoppable
 from nanogpt.train.chunk import run_chunk
 from nanogpt.train.optimizers import Optimizer
 from nanogpt.train.step import Learner
@@ -66,21 +66,22 @@ def test_a_chunk_ends_at_its_deadline_and_at_stop(monkeypatch):
 
 
 @pytest.mark.slow
-def test_stop_does_not_wait_for_a_compile_and_the_next_chunk_does(monkeypatch):
+@pytest.mark.parametrize(("owner", "slow_work"), [(compiler, "warm_up"), (Learner, "step")], ids=["warm-up", "compile"])
+def test_stop_does_not_wait_for_the_compiler_and_the_next_start_does(monkeypatch, owner, slow_work):
     trained("expected", steps=4, compile=True)
-    real, may_end = Learner.step, threading.Event()
+    real, may_end = getattr(owner, slow_work), threading.Event()
 
-    def stopped_while_compiling(self, *arguments):
+    def stopped_meanwhile(*arguments):
         Run.named("run").stop_flag.touch()
         may_end.wait(60)
-        return real(self, *arguments)
+        return real(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Learner, "step", stopped_while_compiling)
-        assert trained(steps=4, compile=True).record.step == 0 and first_step.is_left_behind()
+        patch.setattr(owner, slow_work, stopped_meanwhile)
+        assert trained(steps=4, compile=True).record.step == 0 and stoppable.is_left_behind()
 
     def restore_alone(*arguments):
-        assert not first_step.is_left_behind()
+        assert not stoppable.is_left_behind()
         return state.restore(*arguments)
 
     monkeypatch.setattr("nanogpt.train.chunk.restore", restore_alone)
