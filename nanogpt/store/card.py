@@ -64,7 +64,7 @@ def model_card(name: str, record: Record, history: History) -> str:
         figures["Device"] = f"{record.execution.processes} × {_code(record.execution.device)}"
     if record.val_loss is not None:
         figures["Validation bits per byte"] = f"{record.val_bits_per_byte:.3f}"
-        figures["Validation loss"] = f"{record.val_loss:.3f} (perplexity {perplexity(record.val_loss):.4g})"
+        figures["Validation loss"] = f"{record.val_loss:.3f} (perplexity {perplexity(record.val_loss):.1f})"
     shown = settings.model_dump(exclude_none=True, exclude={"data", "val_data", "init_from", "tokenizer"})
     load = f"""from transformers import pipeline
 

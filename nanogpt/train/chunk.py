@@ -4,7 +4,7 @@ import gc
 import math
 import time
 import traceback
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -45,8 +45,7 @@ def run_chunk(request: Request, team: Team = ALONE, granted: float | None = None
     clock = Clock(request, granted or time.monotonic(), posts=team.leads)
     failure = None
     try:
-        with suppress(stoppable.Stopped):
-            _train_with_fallbacks(request, team, clock)
+        _train_with_fallbacks(request, team, clock)
     except Exception as error:
         failure = explain(error)
         if not isinstance(error, UserError):
@@ -73,7 +72,7 @@ def _train_with_fallbacks(request: Request, team: Team, clock: Clock) -> None:
             return Chunk(request, checkpoint, execution, device, team, clock).train()
         except Exception as error:
             if clock.report.phase == "compile" and request.run.stop_flag.exists():
-                return None  # Ctrl-C reaches the C++ compiler too, which is no reason to give up on it
+                return None  # Stop, or a Ctrl-C that reached the C++ compiler too: no reason to give up on it
             if not (way_round := executions.fall_back(execution, error)):
                 raise
         execution, notice = way_round
