@@ -19,11 +19,11 @@ from nanogpt.store.status import Status, status
 from nanogpt.terminal import say
 
 if TYPE_CHECKING:
+    from nanogpt.hub.catalog import Listing
     from nanogpt.runner.backend import Backend
     from nanogpt.runner.comparison import Comparison
     from nanogpt.runner.events import Controls, Event
     from nanogpt.runner.manage import Deletion
-    from nanogpt.store.catalog import Listing
     from nanogpt.train.evaluation import Score
 
 PathLike = str | os.PathLike[str]
@@ -226,7 +226,7 @@ class Run:
     @classmethod
     def open(cls, name: str) -> "Run":
         """An existing run, by its name or its repo. It is downloaded if only the Hub holds it."""
-        from nanogpt.store.catalog import open_run
+        from nanogpt.hub.catalog import open_run
 
         return cls(open_run(name).name)
 
@@ -234,6 +234,22 @@ class Run:
         from nanogpt.runner.manage import Deletion
 
         return Deletion.of(self.name, self.path.parent, with_hub=with_hub)
+
+    @contextmanager
+    def whole(self) -> Iterator[dict[str, Path]]:
+        """Every file of the run as it is now, by its place in a copy of the run's folder."""
+        from nanogpt.export import card
+        from nanogpt.hub.repos import complete_snapshot
+        from nanogpt.model.adapter import Base
+
+        with checkpoint.snapshot(self.files) as newest:
+            names = complete_snapshot(self.files, newest, card.write, with_data=True)
+            names += stages.gather(newest, self.files)
+            places = {name: f"{checkpoint.name_of(0)}/{name}" for name in newest.files}
+            files = {places.get(name, name): newest.folder / name for name in names}
+            if newest.record.settings.lora_rank and (base := Base.of(newest.folder)).is_kept:
+                files |= {f"{file.parent.name}/{file.name}": file for file in base.locate(newest.folder).iterdir()}
+            yield files
 
     def load(self, *, best: bool = False, stage: int | None = None, device: str | None = None) -> Model:
         from nanogpt.evaluate.inference import LoadedModel
@@ -244,7 +260,7 @@ class Run:
     def load_base(self, ours: Model, *, device: str | None = None) -> Model:
         """The model that this run began from, to chat with. With LoRA it shares the weights of `ours`."""
         from nanogpt.evaluate.inference import LoadedModel
-        from nanogpt.store.catalog import repo_named
+        from nanogpt.hub.catalog import repo_named
 
         if ours.loaded.model.adapter:
             return Model(replace(ours.loaded, without_adapter=True), device)
@@ -280,14 +296,14 @@ class Run:
 
     def _repo_by_name(self) -> str | None:
         """Its repo, if only the Hub holds a run of this name."""
-        from nanogpt.store.catalog import repo_named
+        from nanogpt.hub.catalog import repo_named
 
         return None if checkpoint.folders(self.files) else repo_named(self.name, self.path.parent)
 
     @contextmanager
     def _snapshot(self, stage: int | None = None) -> Iterator[checkpoint.Checkpoint]:
         if repo := self._repo_by_name():
-            from nanogpt.store.catalog import open_run
+            from nanogpt.hub.catalog import open_run
 
             say(f"Downloading {self.name} from {repo}.")
             open_run(self.name, self.path.parent)
@@ -315,7 +331,7 @@ def evaluate_model(name: str, data: str, *, device: str | None = None) -> "Score
 
 
 def list_runs(*, with_hub: bool = True) -> "Listing":
-    from nanogpt.store import catalog
+    from nanogpt.hub import catalog
 
     return catalog.list_runs(with_hub=with_hub)
 

@@ -13,7 +13,7 @@ from huggingface_hub import HfFileSystem
 from hypothesis import HealthCheck, settings
 
 from nanogpt.data.tokenizer import trained_tokenizer
-from nanogpt.store import mirror
+from nanogpt.hub import mirror
 from tests import HUB, outer_environment
 from tests.loopback.hub import OWNER_TOKEN
 from tests.runs import sample_text, wait_until

@@ -35,7 +35,7 @@ def data(source: o.SourceName, pairs: o.Pairs = None, as_json: o.AsJson = False)
 
 
 def _chat_tokenizer(model: str) -> "Tokenizer":
-    from nanogpt.store.pretrained import load_pretrained
+    from nanogpt.hub.pretrained import load_pretrained
 
     return load_pretrained(model).for_chat().tokenizer
 

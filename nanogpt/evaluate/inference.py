@@ -12,12 +12,12 @@ from typing import Self
 from nanogpt.data.chat_template import ChatTemplate, Message
 from nanogpt.data.tokenizer import Tokenizer
 from nanogpt.errors import UserError
+from nanogpt.hub.pretrained import load_pretrained
 from nanogpt.model.folder import load_model, read_config
 from nanogpt.model.interface import LanguageModel
 from nanogpt.model.sampling import Sampling
 from nanogpt.model.spec import Config
 from nanogpt.store.checkpoint import Checkpoint
-from nanogpt.store.pretrained import load_pretrained
 from nanogpt.train.evaluation import continuation, reply
 
 _ROLES = ("system", "user", "assistant")

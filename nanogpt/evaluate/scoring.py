@@ -19,11 +19,11 @@ from nanogpt.data.shards import joined
 from nanogpt.data.split import measured_tokens
 from nanogpt.data.tokenizer import Tokenizer, Tokens
 from nanogpt.errors import UserError
+from nanogpt.hub.pretrained import Pretrained, load_pretrained
 from nanogpt.model.folder import load_model
 from nanogpt.model.interface import LanguageModel
 from nanogpt.model.spec import new_settings
 from nanogpt.store.checkpoint import Checkpoint
-from nanogpt.store.pretrained import Pretrained, load_pretrained
 from nanogpt.store.record import VALIDATION_FILE
 from nanogpt.store.run import RunFolder
 from nanogpt.store.validation import check_validation, validation_conversations

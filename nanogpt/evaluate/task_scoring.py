@@ -17,7 +17,8 @@ from nanogpt.evaluate.inference import LoadedModel
 from nanogpt.evaluate.tasks import TASKS, Items, load_items, parse
 from nanogpt.export import card
 from nanogpt.files import atomic_write
-from nanogpt.store import lock, mirror, scores
+from nanogpt.hub import mirror
+from nanogpt.store import lock, scores
 from nanogpt.store.record import Record
 from nanogpt.store.run import RunFolder
 from nanogpt.store.scores import TITLES, Accuracy, Progress, Scores, TaskName, TaskScore

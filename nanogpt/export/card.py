@@ -13,10 +13,10 @@ from nanogpt.config.settings import REPO_ID
 from nanogpt.data.source import Source
 from nanogpt.export.card_edits import ROW, Parts, merge_metadata, merge_text, render, split_front_matter
 from nanogpt.export.chart import line_chart
+from nanogpt.hub.repos import RUN_TAG
 from nanogpt.model.adapter import Base, read_adapter
 from nanogpt.model.spec import spec_for
 from nanogpt.store import checkpoint, scores, stages
-from nanogpt.store.hub import RUN_TAG
 from nanogpt.store.metrics import History
 from nanogpt.store.record import Record, bits_per_byte, perplexity
 from nanogpt.store.run import RunFolder

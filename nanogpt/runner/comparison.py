@@ -7,8 +7,8 @@ from typing import Any
 from nanogpt import units
 from nanogpt.data.source import FrozenModel
 from nanogpt.errors import UserError
-from nanogpt.store import catalog
-from nanogpt.store.catalog import Entry, Summary
+from nanogpt.hub import catalog
+from nanogpt.hub.catalog import Entry, Summary
 from nanogpt.store.metrics import History, Point
 from nanogpt.store.record import Record, bits_per_byte
 

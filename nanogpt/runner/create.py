@@ -22,6 +22,7 @@ from nanogpt.data.split import DatasetStats, validation_text
 from nanogpt.data.stream import Span
 from nanogpt.data.tokenizer import GPT2_SIZE, Tokenizer
 from nanogpt.errors import UserError
+from nanogpt.hub.pretrained import Pretrained, load_pretrained
 from nanogpt.model.folder import config_for, new_model, write_config
 from nanogpt.model.spec import spec_for
 from nanogpt.runner import data_defaults
@@ -30,7 +31,6 @@ from nanogpt.runner.data_defaults import DataDefaults
 from nanogpt.runner.plan import MEMORISING, Plan, check_memory, sized_settings
 from nanogpt.store import checkpoint
 from nanogpt.store.checkpoint import Checkpoint
-from nanogpt.store.pretrained import Pretrained, load_pretrained
 from nanogpt.store.record import VALIDATION_FILE, Data, Record
 from nanogpt.store.run import RunFolder
 from nanogpt.store.validation import write_chat_validation, write_validation

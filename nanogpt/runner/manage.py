@@ -7,11 +7,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from nanogpt.errors import UserError
+from nanogpt.hub import catalog
+from nanogpt.hub import repos as hub
+from nanogpt.hub.catalog import Entry
 from nanogpt.hub_client import hub as hub_api
 from nanogpt.hub_client import hub_errors
 from nanogpt.model.adapter import Base
-from nanogpt.store import catalog, checkpoint, hub, lock, metrics, named_data, stages
-from nanogpt.store.catalog import Entry
+from nanogpt.store import checkpoint, lock, metrics, named_data, stages
 from nanogpt.store.record import VALIDATION_FILE, Record
 from nanogpt.store.run import RunFolder
 

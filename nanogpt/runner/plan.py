@@ -7,8 +7,8 @@ from nanogpt import units
 from nanogpt.config.presets import LENGTHS, SIZES
 from nanogpt.config.settings import MAX_STEPS, DeviceKind, Overrides, Settings, typed
 from nanogpt.errors import UserError
+from nanogpt.hub.repos import MAX_COMMITS
 from nanogpt.model.spec import LORA_RANK, new_settings, spec_for
-from nanogpt.store.hub import MAX_COMMITS
 from nanogpt.train import estimates, hardware
 from nanogpt.train.budget import BUDGET_AIM
 from nanogpt.train.request import CHUNK_SECONDS

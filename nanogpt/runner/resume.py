@@ -8,15 +8,17 @@ from typing import Literal
 
 from nanogpt.config.settings import Overrides
 from nanogpt.errors import Unreachable, UserError
+from nanogpt.hub import mirror
+from nanogpt.hub import repos as hub
+from nanogpt.hub.pretrained import fetch_base
+from nanogpt.hub.repos import Remote, SyncState
 from nanogpt.runner import create
 from nanogpt.runner.backend import Backend
 from nanogpt.runner.events import Waiting
 from nanogpt.runner.more import More, describe_stage, with_stage
 from nanogpt.runner.overrides import reconcile
-from nanogpt.store import checkpoint, hub, metrics, mirror, named_data, stages, tensorboard
+from nanogpt.store import checkpoint, metrics, named_data, stages, tensorboard
 from nanogpt.store.checkpoint import Checkpoint, Damaged
-from nanogpt.store.hub import Remote, SyncState
-from nanogpt.store.pretrained import fetch_base
 from nanogpt.store.run import RunFolder
 from nanogpt.store.validation import check_data
 from nanogpt.text_files import Notify

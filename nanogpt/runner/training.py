@@ -10,15 +10,16 @@ from dataclasses import replace
 from nanogpt.errors import UserError, explain
 from nanogpt.export import card
 from nanogpt.files import atomic_write
+from nanogpt.hub import mirror
+from nanogpt.hub.mirror import Mirror
 from nanogpt.runner.backend import Backend
 from nanogpt.runner.events import Controls, Ended, EndOfStart, Event, Notice, Saved, Waiting
 from nanogpt.runner.loop import Runner
 from nanogpt.runner.overrides import reconcile
 from nanogpt.runner.resume import Recovered, TrainRequest, open_run, recover
-from nanogpt.store import checkpoint, lock, mirror
+from nanogpt.store import checkpoint, lock
 from nanogpt.store.live import Activity, State
 from nanogpt.store.metrics import History, truncate
-from nanogpt.store.mirror import Mirror
 from nanogpt.store.run import RunFolder
 from nanogpt.train.stoppable import Stopped
 

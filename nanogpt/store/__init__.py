@@ -1,1 +1,1 @@
-"""The run folder, its checkpoints, metrics and live status, and its mirror on the Hub."""
+"""The run folder, its checkpoints, metrics and live status."""

@@ -15,8 +15,7 @@ from nanogpt.errors import UserError, explain
 from nanogpt.export import card
 from nanogpt.export.folder import parts_of, zipped
 from nanogpt.export.gguf import QUANTIZATIONS, ollama_commands, why_not_gguf
-from nanogpt.model.adapter import Base
-from nanogpt.store import checkpoint, hub, stages
+from nanogpt.store import checkpoint
 from nanogpt.store.checkpoint import Checkpoint
 from nanogpt.web import markup, wording
 from nanogpt.web.access import authorized_user
@@ -137,13 +136,7 @@ def _model(run: Run, kind: str, key: str) -> Iterator[bytes]:
 
 
 def _whole_run(run: Run) -> Iterator[bytes]:
-    with checkpoint.snapshot(run.files) as newest:
-        names = hub.complete_snapshot(run.files, newest, card.write, with_data=True)
-        names += stages.gather(newest, run.files)
-        places = {name: f"{checkpoint.name_of(0)}/{name}" for name in newest.files}
-        files = {places.get(name, name): newest.folder / name for name in names}
-        if newest.record.settings.lora_rank and (base := Base.of(newest.folder)).is_kept:  # it is on no Hub
-            files |= {f"{file.parent.name}/{file.name}": file for file in base.locate(newest.folder).iterdir()}
+    with run.whole() as files:
         yield from zipped((f"{run.name}/{place}", file) for place, file in files.items())
 
 

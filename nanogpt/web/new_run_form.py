@@ -17,7 +17,8 @@ from nanogpt.data.readers.conversations import ChatColumnsNeeded
 from nanogpt.data.readers.records import ChatColumns
 from nanogpt.data.source import HUB_PREFIX, Source
 from nanogpt.errors import UserError
-from nanogpt.store import catalog, checkpoint
+from nanogpt.hub import catalog
+from nanogpt.store import checkpoint
 
 SCRATCH, ASSISTANT = "A model from scratch", "An assistant"
 FINEWEB, DATASET, UPLOAD, BUILT_IN = "FineWeb-Edu", "A Hub dataset", "Your files", "Built-in sample"

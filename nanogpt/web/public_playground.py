@@ -12,9 +12,11 @@ from contextlib import AbstractContextManager
 from nanogpt.api import Run
 from nanogpt.data.source import FrozenModel
 from nanogpt.errors import UserError, explain
+from nanogpt.hub import catalog
+from nanogpt.hub import runs as hub_runs
+from nanogpt.hub.runs import HubRun
 from nanogpt.hub_client import hub, hub_errors
-from nanogpt.store import catalog, checkpoint, hub_runs
-from nanogpt.store.hub_runs import HubRun
+from nanogpt.store import checkpoint
 from nanogpt.store.live import StatusFile
 from nanogpt.store.run import home
 from nanogpt.web import access

@@ -8,10 +8,10 @@ from nanogpt import api
 from nanogpt.api import Run
 from nanogpt.errors import UserError
 from nanogpt.export.chart import line_chart
+from nanogpt.hub import catalog
+from nanogpt.hub.catalog import Summary
 from nanogpt.runner.comparison import LIST_HEADER, Comparison, list_row
 from nanogpt.runner.manage import Deletion, OnlyOnHub
-from nanogpt.store import catalog
-from nanogpt.store.catalog import Summary
 from nanogpt.store.status import for_visitors
 from nanogpt.web import markup, wording
 from nanogpt.web.access import authorized_user, require_authorized

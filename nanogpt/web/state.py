@@ -14,12 +14,13 @@ from nanogpt.bench.doctor import Doctor
 from nanogpt.config.files import from_variables
 from nanogpt.config.settings import FINEWEB_EDU, SAMPLE, typed
 from nanogpt.errors import Unreachable, UserError, explain
+from nanogpt.hub import catalog
 from nanogpt.hub_client import hub, hub_errors
 from nanogpt.runner.backend import Backend
 from nanogpt.runner.create import NoDefaultData
 from nanogpt.runner.events import Controls, Ended, Event, Notice
 from nanogpt.runner.resume import TrainRequest
-from nanogpt.store import catalog, checkpoint, lock
+from nanogpt.store import checkpoint, lock
 from nanogpt.store.run import DEFAULT_NAME
 from nanogpt.store.status import Status
 from nanogpt.web import access

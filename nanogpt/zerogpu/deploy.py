@@ -13,9 +13,9 @@ from nanogpt.config.files import from_variables
 from nanogpt.config.settings import REPO_ID, SAMPLE
 from nanogpt.data.corpus import is_on_hub
 from nanogpt.errors import Unreachable, UserError
+from nanogpt.hub.repos import squash_mark
 from nanogpt.hub_client import hub, hub_errors, page_of
 from nanogpt.model.spec import new_settings
-from nanogpt.store.hub import squash_mark
 from nanogpt.store.run import DEFAULT_NAME, RunFolder
 
 HARDWARE = "zero-a10g"  # ZeroGPU's name in the API, whatever the card

@@ -7,9 +7,9 @@ import torch
 from nanogpt import Run
 from nanogpt.config.presets import PRESETS
 from nanogpt.export import card
+from nanogpt.hub.repos import complete_snapshot
 from nanogpt.model.folder import load_model
 from nanogpt.store import checkpoint
-from nanogpt.store.hub import complete_snapshot
 from nanogpt.store.run import RunFolder
 from tests.models import llama, save_model
 from tests.runner.test_chat_runs import file_of, sums

@@ -6,10 +6,10 @@ import torch
 import transformers
 
 from nanogpt.errors import UserError
+from nanogpt.hub.pretrained import load_pretrained
 from nanogpt.runner import create
 from nanogpt.runner.cost import Cost
 from nanogpt.runner.plan import Plan
-from nanogpt.store.pretrained import load_pretrained
 from nanogpt.store.record import Record
 from nanogpt.zerogpu.backend import ZeroGPUBackend
 from tests.loopback.hub import refusal

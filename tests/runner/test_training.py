@@ -113,7 +113,7 @@ def test_500_chunks_leave_memory_files_and_disk_flat(home, hub, token, monkeypat
             marks[step] = process.memory_info().rss, process.num_fds(), process.num_threads(), sum(files.values())
         return run_chunk(request)
 
-    monkeypatch.setattr("nanogpt.store.mirror.PUSH_INTERVAL", 10**6)
+    monkeypatch.setattr("nanogpt.hub.mirror.PUSH_INTERVAL", 10**6)
     trained(steps=500, per_request=1, backend=Backend(call), hub="owner/run", sample_every=10**6)
     growth = [late - early for early, late in zip(marks[100], marks[499], strict=True)]
     assert all(grown <= most for grown, most in zip(growth, (8e6, 1, 1, 2e5), strict=True)), growth

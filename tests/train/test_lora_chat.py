@@ -10,8 +10,8 @@ import transformers
 from safetensors.torch import load_file
 
 from nanogpt.api import Run
+from nanogpt.hub.pretrained import load_pretrained
 from nanogpt.model.folder import load_model
-from nanogpt.store.pretrained import load_pretrained
 from tests.models import TEMPLATE, llama, save_model
 from tests.runs import trained
 

@@ -5,8 +5,8 @@ import shutil
 import pytest
 
 from nanogpt.export import card
+from nanogpt.hub import mirror
 from nanogpt.runner.backend import Backend
-from nanogpt.store import mirror
 from nanogpt.store.live import Activity
 from nanogpt.store.run import RunFolder
 from nanogpt.web.hub_sync import HubSync

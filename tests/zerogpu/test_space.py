@@ -17,7 +17,7 @@ from tests.loopback.simulated_clock import SimulatedClock
 from tests.runs import cli, latest, rows, trained, wait_until, weights
 
 pytestmark = pytest.mark.slow
-QUICK_RETRIES = {f"nanogpt.{module}.RETRY_WAITS": [0.05] * 5 for module in ("runner.events", "store.mirror")}
+QUICK_RETRIES = {f"nanogpt.{module}.RETRY_WAITS": [0.05] * 5 for module in ("runner.events", "hub.mirror")}
 
 
 def start(space, steps_per_request=None, cap=None):
@@ -205,7 +205,7 @@ def test_no_fault_loses_or_repeats_a_step(launch, hub, home, token, request):
     trained("default", until=0, hub="owner/run", **given)
     scheduler, run = Scheduler(), RunFolder.named("default")
     space = launch(
-        scheduler, constants=QUICK_RETRIES | {"nanogpt.store.mirror.PUSH_INTERVAL": 0.3}, NANOGPT_HUB_REPO="owner/run"
+        scheduler, constants=QUICK_RETRIES | {"nanogpt.hub.mirror.PUSH_INTERVAL": 0.3}, NANOGPT_HUB_REPO="owner/run"
     )
     is_over = threading.Event()
 

@@ -20,12 +20,13 @@ from nanogpt.data.chat_template import TURN_TOKENS, ChatTemplate, with_plain_tem
 from nanogpt.data.source import HUB_PREFIX
 from nanogpt.data.tokenizer import Tokenizer, hf_tokenizer
 from nanogpt.errors import UserError
+from nanogpt.hub import catalog
 from nanogpt.model import gpt
 from nanogpt.model.adapter import BASE_FILES, Base
 from nanogpt.model.folder import load_merged, load_model, read_config
 from nanogpt.model.interface import LanguageModel
 from nanogpt.model.spec import ADAPTER_CONFIG, ADAPTER_WEIGHTS, LORA_RANK, Config, new_settings, spec_for_config
-from nanogpt.store import base_model, catalog, checkpoint
+from nanogpt.store import base_model, checkpoint
 from nanogpt.store.checkpoint import MANIFEST, RECORD, Checkpoint
 from nanogpt.store.run import RunFolder
 

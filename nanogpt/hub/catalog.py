@@ -11,8 +11,11 @@ from typing import Any
 from nanogpt.config.settings import REPO_ID
 from nanogpt.data.source import FrozenModel
 from nanogpt.errors import UserError, explain
-from nanogpt.store import checkpoint, hub, hub_runs, lock, mirror, named_data
-from nanogpt.store.hub_runs import HubRun
+from nanogpt.hub import mirror
+from nanogpt.hub import repos as hub
+from nanogpt.hub import runs as hub_runs
+from nanogpt.hub.runs import HubRun
+from nanogpt.store import checkpoint, lock, named_data
 from nanogpt.store.live import State
 from nanogpt.store.record import Record, bits_per_byte
 from nanogpt.store.run import RunFolder

@@ -13,9 +13,9 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 from pydantic import BaseModel, Field, ValidationError
 
 from nanogpt.errors import Unreachable, UserError
+from nanogpt.hub.repos import RUN_TAG
 from nanogpt.hub_client import hub, hub_errors
 from nanogpt.store.checkpoint import MANIFEST, RECORD, Checkpoint, Damaged
-from nanogpt.store.hub import RUN_TAG
 from nanogpt.store.metrics import MAX_CHARTED, Point
 from nanogpt.store.record import Count, Record
 

@@ -7,7 +7,7 @@ from huggingface_hub import get_token
 from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait_chain, wait_fixed
 
 from nanogpt.errors import Unreachable, explain
-from nanogpt.store import hub
+from nanogpt.hub import repos as hub
 from nanogpt.store.live import Activity, HubStatus
 from nanogpt.store.run import RunFolder
 
