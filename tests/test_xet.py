@@ -4,8 +4,10 @@ import gc
 import math
 import multiprocessing
 import os
+import queue
 import shutil
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -14,10 +16,10 @@ from huggingface_hub.utils._xet import abort_xet_session
 
 from nanogpt import Run, UserError, hub_client
 from nanogpt.errors import Unreachable
-from tests.loopback.hub import Fault
+from tests.loopback.hub import Fault, refusal
 from tests.loopback.server import Reply
 from tests.loopback.xet import XetHub
-from tests.runs import MICRO, latest, weights
+from tests.runs import MICRO, latest, wait_until, weights
 
 REPO, FILE = "owner/run", "weights.safetensors"
 
@@ -39,8 +41,19 @@ def quick_retries(monkeypatch):
     monkeypatch.setenv("HF_XET_CLIENT_RETRY_BASE_DELAY", "1ms")
 
 
-def upload(kind="model"):
-    content = os.urandom(200_000)
+@pytest.fixture
+def replace_reply(hub, monkeypatch):
+    def replace(route, change):
+        answer = hub.answer
+        monkeypatch.setitem(
+            vars(hub), "answer", lambda call: change(answer(call)) if route in call.path else answer(call)
+        )
+
+    return replace
+
+
+def upload(kind="model", size=200_000):
+    content = os.urandom(size)
     with hub_client.hub_errors(REPO):
         hub_client.hub().upload_file(path_or_fileobj=content, path_in_repo=FILE, repo_id=REPO, repo_type=kind)
     return content
@@ -84,12 +97,55 @@ def test_a_refusal_is_told_from_an_outage(hub, tmp_path, quick_retries, status, 
         assert raised.type is kind, route
 
 
-def test_a_download_that_is_cut_short_is_an_outage(hub, tmp_path, quick_retries, monkeypatch):
+def test_a_full_storage_quota_is_a_refusal_with_the_hubs_reason(replace_reply):
+    reason = "Private repository storage limit reached"
+    replace_reply("xet-write-token", lambda _: refusal(403, reason))
+    with pytest.raises(UserError, match=reason) as raised:
+        upload()
+    assert raised.type is UserError and "HF_TOKEN" not in str(raised.value)
+
+
+def test_a_download_that_is_cut_short_is_an_outage(tmp_path, quick_retries, replace_reply):
     upload()
-    route, cut = hub.route, Reply(iter([]), 206, {"Content-Length": 1000})
-    monkeypatch.setitem(vars(hub), "route", lambda call: cut if "/xet/content/" in call.path else route(call))
+    replace_reply("/xet/content/", lambda _: Reply(iter([]), 206, {"Content-Length": 1000}))
     with pytest.raises(Unreachable):
         download(tmp_path)
+
+
+@pytest.mark.parametrize("route", ["/xet/v1/xorbs", "/xet/v1/shards", "/xet/content"])
+def test_a_server_that_falls_silent_is_given_up(hub, tmp_path, monkeypatch, route):
+    upload()
+    is_silent, released = threading.Event(), threading.Event()
+    hub.on_call = lambda call: route in call.path and (is_silent.set(), released.wait(60))
+    monkeypatch.setattr(hub_client, "sleep", lambda _: is_silent.wait(60) and time.sleep(0.001))
+    with pytest.raises(Unreachable):
+        upload(), download(tmp_path)
+    released.set()
+
+
+def test_a_slow_download_is_not_cut_while_data_arrives(tmp_path, monkeypatch, replace_reply):
+    """Each second of the watch brings one piece, for twice as long as a stall may last."""
+    content, transfers, seconds = upload(size=8_000_000), [], queue.Queue()
+    watch, size = hub_client._abort_if_stalled, 1_000_000
+
+    def in_pieces(body):
+        for start in range(0, len(body), size):
+            seconds.get(timeout=60)
+            yield body[start : start + size]
+
+    def received():
+        return transfers[-1].progress().total_transfer_bytes_completed, transfers[-1].status()
+
+    def one_second(_):
+        before = received()
+        seconds.put(1)
+        wait_until(lambda: received() != before)
+
+    monkeypatch.setattr(hub_client, "_XET_STALL_SECONDS", 3)
+    monkeypatch.setattr(hub_client, "_abort_if_stalled", lambda transfer: (transfers.append(transfer), watch(transfer)))
+    monkeypatch.setattr(hub_client, "sleep", one_second)
+    replace_reply("/xet/content/", lambda whole: Reply(in_pieces(whole.body), 206, {"Content-Length": len(whole.body)}))
+    assert download(tmp_path) == content
 
 
 def test_an_outage_is_left_to_the_caller_after_seconds_of_retries(hub):
