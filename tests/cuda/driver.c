@@ -8,17 +8,40 @@
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 #include <dlfcn.h>
+#include <pthread.h>
 #include <stdatomic.h>
 #include <stdint.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #define HANDLE ((void *)0x1000)
 #define MAX_BLOCKS 4096
+#define NO_INIT __attribute__((no_instrument_function))
 
 atomic_long host_syncs; /* how often the host has waited for the device */
 
 int succeed(void) { return 0; }
+
+/* Forks. The first call initialises the driver, and a process forked after that cannot use the card.
+ * -finstrument-functions makes every function but those marked NO_INIT call the two hooks. */
+
+static void *first_call;
+static int is_bad_fork;
+
+NO_INIT void __cyg_profile_func_enter(void *function, void *caller) { if (!first_call) first_call = function; }
+NO_INIT void __cyg_profile_func_exit(void *function, void *caller) {}
+NO_INIT static void after_fork(void) { is_bad_fork = first_call != NULL; }
+NO_INIT __attribute__((constructor)) static void watch_forks(void) { pthread_atfork(NULL, NULL, after_fork); }
+
+static int initialise(void) {
+    Dl_info call;
+    if (!is_bad_fork) return 0;
+    if (dladdr(first_call, &call)) fprintf(stderr, "%s was called before the fork\n", call.dli_sname);
+    return cudaErrorInitializationError; /* the number of CUDA_ERROR_NOT_INITIALIZED too */
+}
+
+CUresult cuInit(unsigned flags) { return initialise(); }
 
 /* The card */
 
@@ -62,16 +85,20 @@ cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *card, int device) {
 
 cudaError_t cudaDeviceGetAttribute(int *value, enum cudaDeviceAttr which, int device) { *value = attribute(which); return 0; }
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute which, CUdevice device) { *value = attribute(which); return 0; }
-cudaError_t cudaGetDeviceCount(int *count) { *count = 1; return 0; }
-cudaError_t cudaGetDevice(int *device) { *device = 0; return 0; }
+cudaError_t cudaGetDeviceCount(int *count) { *count = 1; return initialise(); }
+cudaError_t cudaGetDevice(int *device) { *device = 0; return initialise(); }
 CUresult cuDeviceGet(CUdevice *device, int index) { *device = 0; return 0; }
 CUresult cuCtxGetDevice(CUdevice *device) { *device = 0; return 0; }
 CUresult cuCtxGetCurrent(CUcontext *context) { *context = HANDLE; return 0; }
 CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned *flags, int *active) { *active = 1; return 0; }
-cudaError_t cudaDriverGetVersion(int *version) { *version = CUDART_VERSION; return 0; }
-cudaError_t cudaRuntimeGetVersion(int *version) { *version = CUDART_VERSION; return 0; }
-const char *cudaGetErrorName(cudaError_t error) { return cudaGetErrorString(error); }
-const char *cudaGetErrorString(cudaError_t error) { return error == cudaErrorNotReady ? "device not ready" : "out of memory"; }
+NO_INIT cudaError_t cudaDriverGetVersion(int *version) { *version = CUDART_VERSION; return 0; }
+NO_INIT cudaError_t cudaRuntimeGetVersion(int *version) { *version = CUDART_VERSION; return 0; }
+NO_INIT const char *cudaGetErrorName(cudaError_t error) { return cudaGetErrorString(error); }
+
+NO_INIT const char *cudaGetErrorString(cudaError_t error) {
+    if (error == cudaErrorInitializationError) return "initialization error";
+    return error == cudaErrorNotReady ? "device not ready" : "out of memory";
+}
 
 cudaError_t cudaGetDriverEntryPointByVersion(const char *name, void **function, unsigned version,
                                              unsigned long long flags, enum cudaDriverEntryPointQueryResult *status) {

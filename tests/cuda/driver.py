@@ -35,9 +35,10 @@ def build(folder):
     names = set(re.findall(r" T (_*cu(?:da|blas)\w+)", _output("nm", "-D", *libraries)))
     names |= set(re.findall(r"CUresult\s+(cu\w+)\(", _output("cc", "-E", *headers, source)))
     rest = folder / "rest.c"
-    rest.write_text("".join(f"__attribute__((weak)) int {name}() {{ return 0; }}\n" for name in sorted(names)))
+    rest.write_text("".join(map(_succeeding, sorted(names))))
     library = folder / "libcuda.so.1"
-    _output("cc", "-shared", "-fPIC", f"-Wl,-soname,{library.name}", *headers, source, rest, "-o", library)
+    options = ["-shared", "-fPIC", "-finstrument-functions", f"-Wl,-soname,{library.name},-Bsymbolic-functions"]
+    _output("cc", *options, *headers, source, rest, "-o", library)
     return library
 
 
@@ -46,6 +47,12 @@ def environment(library, card, memory_taken=0):
     facts = CARDS[card] | {"MEMORY_TAKEN": memory_taken}
     paths = dict.fromkeys(("LD_LIBRARY_PATH", "TRITON_LIBCUDA_PATH"), str(library.parent))
     return {f"CARD_{name}": str(value) for name, value in facts.items()} | paths | {"LD_PRELOAD": str(library)}
+
+
+def _succeeding(name):
+    """A library registers its kernels as it is loaded, which does not initialise the driver."""
+    is_registration = name.startswith(("__cudaRegister", "__cudaUnregister", "__cudaInitModule"))
+    return f"__attribute__((weak{', no_instrument_function' * is_registration})) int {name}() {{ return 0; }}\n"
 
 
 def _output(*command):

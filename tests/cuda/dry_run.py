@@ -30,7 +30,7 @@ class DryRun:
         return (self.folder / "log.txt").read_text() + self.output
 
 
-def dry_run(folder, card, settings, memory_taken=0, package=ROOT):
+def dry_run(folder, card, settings, memory_taken=0, package=ROOT, calls_in_parent=()):
     HUB.add("openai-community/gpt2", _tokenizer_of_gpt2s_size())
     (folder / "cgroup").write_text("0::/loopback\n")
     with closing(Scheduler()) as scheduler:
@@ -50,6 +50,7 @@ def dry_run(folder, card, settings, memory_taken=0, package=ROOT):
             Path(__file__).with_name("start.py"),
             folder,
             json.dumps({"data": "sample", "steps": 4000, "eval_every": 0} | settings),  # as on plenty of data
+            *calls_in_parent,
         ]
         result = subprocess.run(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     assert result.returncode == 0, result.stdout

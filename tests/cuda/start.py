@@ -1,5 +1,9 @@
-"""One Start of two chunks, each in a fresh worker of the real `spaces`: python start.py FOLDER SETTINGS"""
+"""One Start of two chunks, each in a fresh worker of the real `spaces`: python start.py FOLDER SETTINGS [CALL]...
 
+Each CALL is a function of the driver for the parent to call, which the product must never do.
+"""
+
+import ctypes
 import json
 import sys
 import time
@@ -15,6 +19,7 @@ from nanogpt.runner.resume import TrainRequest
 from nanogpt.runner.training import train
 from nanogpt.store.run import RunFolder
 from nanogpt.train.trainer import Trainer
+from nanogpt.web import server  # noqa: F401  # the rest of the app must not call the driver as it is imported
 from nanogpt.zerogpu.backend import backend_for
 from nanogpt.zerogpu.worker import run_in_worker
 
@@ -40,5 +45,7 @@ def start():
     print(ending.message)
 
 
+for name in sys.argv[3:]:
+    getattr(ctypes.CDLL("libcuda.so.1"), name)(0)
 with ThreadPoolExecutor(1) as pool:  # as Gradio runs a handler
     pool.submit(start).result()

@@ -148,3 +148,11 @@ def test_out_of_memory_on_the_card_halves_the_micro_batch(tmp_path, record_prope
     assert record.step == 6, found.log
     assert record.execution.micro_batch < record.settings.batch_size
     record_property("summary", summary("small, eager", estimates.CARDS["sm_120"], *found.workers))
+
+
+def test_a_cuda_call_in_the_parent_is_fatal_to_the_worker(tmp_path):
+    """Torch does not see this call, so it is the driver that refuses."""
+    found = dry_run(tmp_path, "sm_120", {"preset": "tiny", "compile": False}, calls_in_parent=["cuInit"])
+    assert "cuInit was called before the fork" in found.output
+    assert not found.workers
+    assert checkpoint.latest(RunFolder(found.folder)).record.step == 0
