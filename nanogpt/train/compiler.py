@@ -10,6 +10,7 @@ import torch
 
 from nanogpt.config.settings import CompileMode, DeviceKind
 from nanogpt.model.interface import Compiler
+from nanogpt.train import container
 
 TUNED_TORCH = "2.13"  # the GPU options reach into Inductor, and `make test-cuda` checks them on this version
 
@@ -48,8 +49,9 @@ def compiler(device: torch.device, mode: CompileMode = "default") -> Compiler:
 
     torch.use_deterministic_algorithms(torch.are_deterministic_algorithms_enabled())  # now the compiler too
     torch._dynamo.config.recompile_limit = 256  # one page may train runs of many shapes
-    if multiprocessing.current_process().daemon:  # such as a ZeroGPU worker, which may start no children
-        torch._inductor.config.compile_threads = 1
+    is_daemon = multiprocessing.current_process().daemon  # such as a ZeroGPU worker, which may start no children
+    most = 1 if is_daemon else container.cores()
+    torch._inductor.config.compile_threads = min(most, torch._inductor.config.compile_threads or most)
     return partial(torch.compile, dynamic=False, options=_options(device, mode))
 
 

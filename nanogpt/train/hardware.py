@@ -15,11 +15,13 @@ import torch
 from nanogpt.config.settings import DeviceKind, Precision, Settings
 from nanogpt.errors import UserError
 from nanogpt.model.spec import spec_for
-from nanogpt.train import allocator
+from nanogpt.train import allocator, container
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _CPU_ACTIVATION_BYTES = 2**29
 _CPU_TOKENS = 2048  # larger micro-batches fall out of the cache
+
+container.limit_threads()  # on import, because a pool of threads keeps the size that it had at its first use
 
 
 @dataclass(frozen=True)
@@ -62,8 +64,8 @@ def cpu() -> Device:
     facts = description.read_text().partition("\n\n")[0].splitlines() if description.exists() else []
     fields = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in facts)}
     has_bf16 = {"avx512_bf16", "amx_bf16"} & set(fields.get("flags", "").split())  # emulated bf16 is far slower
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return Device("cpu", "CPU", fields.get("model name", platform.machine()), memory, "bf16" if has_bf16 else "fp32")
+    name = fields.get("model name", platform.machine())
+    return Device("cpu", "CPU", name, container.memory(), "bf16" if has_bf16 else "fp32")
 
 
 def pick(wanted: str, local_rank: int = 0) -> Device:
