@@ -100,7 +100,7 @@ class _Session(Session):
         except Stopped:
             raise
         except Exception as raised:
-            error, posted = parse_scheduler_error(raised), getattr(raised, "report", None) or posted_report(request)
+            error, posted = parse_scheduler_error(raised), posted_report(request)
             if posted is None and error.action is not Action.KILLED:  # no GPU was held
                 yield from self._after_refusal(error, request)
                 return None

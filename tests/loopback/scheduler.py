@@ -9,6 +9,7 @@ import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from tests.loopback.server import Reply, Server
 
@@ -46,6 +47,8 @@ class Grant:
     pid: int | None = None
     held: float | None = None
     killed_at_deadline: bool = False
+    failed: bool | None = None  # as it was released
+    was_alive: bool | None = None  # its worker, at the release
 
 
 class Scheduler(Server):
@@ -71,6 +74,7 @@ class Scheduler(Server):
             self.on_worker(grant)
         if call.path == "/release":
             grant = self.grants[int(call.query["allowToken"])]
+            grant.failed, grant.was_alive = call.query["fail"] == "true", Path(f"/proc/{grant.pid}").exists()
             grant.held = self.clock.monotonic() - grant.began
             if self.clock is not time:  # no timer runs on simulated time
                 grant.killed_at_deadline = grant.held > grant.booked

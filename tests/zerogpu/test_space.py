@@ -7,7 +7,6 @@ import threading
 import time
 from contextlib import suppress
 
-import psutil
 import pytest
 
 from nanogpt.store.run import RunFolder
@@ -18,6 +17,11 @@ from tests.runs import cli, latest, rows, trained, wait_until, weights
 
 pytestmark = pytest.mark.slow
 QUICK_RETRIES = {f"nanogpt.{module}.RETRY_WAITS": [0.05] * 5 for module in ("runner.events", "hub.mirror")}
+KEPT, ENDED, KILLED = (False, True), (False, False), (True, False)  # (released as failed, the worker was alive then)
+
+
+def releases(scheduler):
+    return [(grant.failed, grant.was_alive) for grant in scheduler.grants]
 
 
 def start(space, steps_per_request=None, cap=None):
@@ -66,8 +70,9 @@ def test_a_worker_that_failed_is_not_reused_and_its_cause_is_told(launch):
 
     needed.write_bytes(content)
     scheduler.on_schedule = lambda grant_now: grant_now()
-    assert start(space, 10)["step"] == 32
+    assert start(space, 10)["step"] > status["step"]
     assert scheduler.grants[3].pid not in (None, scheduler.grants[2].pid)
+    assert releases(scheduler) == [KEPT, KEPT, ENDED, KEPT]
 
 
 def test_stop_answers_while_a_call_is_queued_and_the_call_trains_nothing(launch):
@@ -111,6 +116,7 @@ def test_stop_answers_while_a_call_is_queued_and_the_call_trains_nothing(launch)
     may_grant.set()
     wait_until(lambda: workers and workers[0].held)
     assert run.live.report.read() == report  # no chunk began
+    assert releases(scheduler)[-1] == ENDED
     assert latest("default") == before
 
     scheduler.on_schedule, scheduler.calls = lambda grant_now: queued([grant_now()]), 3
@@ -154,8 +160,8 @@ def test_each_platform_error_gets_its_own_answer(launch):
     assert (status["state"], calls) == ("failed", 1) and "validation.safetensors" in status["message"]
 
 
-def test_stop_ends_a_compile_and_its_worker_and_a_killed_compile_goes_on_eagerly(launch, tmp_path):
-    trained("default", steps=20, until=0, compile=True)
+def test_stop_ends_a_compile_and_its_worker_and_a_killed_or_failed_compile_goes_on_eagerly(launch, tmp_path):
+    trained("default", steps=10**6, until=0, compile=True)
     scheduler, run = Scheduler(reuses_workers=True), RunFolder.named("default")  # so it ends no worker by itself
     stuck = tmp_path / "c++"  # a compiler that never ends, once it is given a model's kernel
     stuck.write_text(f'#!/bin/sh\ntest -e {run.folder}/.report.json && exec sleep 600\nexec g++ "$@"\n')
@@ -169,14 +175,20 @@ def test_stop_ends_a_compile_and_its_worker_and_a_killed_compile_goes_on_eagerly
 
     job = compiling()
     space.client().predict(api_name="/stop")
-    assert job.result(60)["state"] == "paused" and not psutil.pid_exists(scheduler.grants[0].pid)
+    assert job.result(60)["state"] == "paused" and releases(scheduler) == [ENDED]
     assert latest("default").record.settings.compile and "killed" not in run.log_tail(2000)
 
+    scheduler.calls = 4
     job = compiling()
     scheduler.kill(scheduler.grants[1])
-    assert job.result()["state"] == "finished" and "goes on eagerly" in run.log_tail(2000)
+    assert (step := job.result()["step"]) > 0 and "goes on eagerly" in run.log_tail(2000)
     assert latest("default").record.settings.compile  # so a later Start tries again
     assert scheduler.grants[0].booked > 90 > scheduler.grants[-1].booked
+
+    stuck.write_text("#!/bin/sh\nexit 1\n")
+    scheduler.calls = 6
+    assert start(space, 10)["step"] > step
+    assert releases(scheduler) == [ENDED, KILLED, KEPT, KEPT, ENDED, KEPT]
 
 
 def test_drive_hands_over_and_keeps_to_its_cap(launch, token):
