@@ -11,13 +11,13 @@ from collections.abc import Sequence
 from datetime import date
 from typing import NamedTuple
 
-import jinja2
 import numpy as np
 import tokenizers
 
 from nanogpt.data.readers.records import Message as Message
 from nanogpt.data.tokenizer import Tokenizer, Tokens
 from nanogpt.errors import UserError
+from nanogpt.data.sandbox import Template
 
 TURN_TOKENS = ("<|im_start|>", "<|im_end|>")
 PLAIN_TEMPLATE = (
@@ -45,13 +45,12 @@ class Segment(NamedTuple):
 
 class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer) -> None:
-        from transformers.utils.chat_template_utils import render_jinja_template
-
         if tokenizer.chat_template is None:
             raise UserError("This model has no chat template. Train it on conversations first, or use `sample`.")
-        self.tokenizer, self._render_jinja = tokenizer, render_jinja_template
+        self.tokenizer = tokenizer
         config = json.loads(tokenizer.files["tokenizer_config.json"])
-        self._variables = {key: value for key, value in config.items() if key.endswith("_token") and value}
+        tokens = {key: value for key, value in config.items() if key.endswith("_token") and value}
+        self._template = Template(tokenizer.chat_template, tokens | {"strftime_now": TEMPLATE_DATE.strftime})
 
         # The encoder reads special tokens as plain text. Those that the template wrote are first replaced by aliases.
         self._encoder = tokenizers.Tokenizer.from_buffer(tokenizer.files["tokenizer.json"])
@@ -126,18 +125,8 @@ class ChatTemplate:
         return text, spans
 
     def _text(self, messages: Sequence[Message], *, add_generation_prompt: bool) -> str:
-        try:
-            rendered = self._render_jinja(
-                [[self._marked(message) for message in messages]],
-                chat_template=self.tokenizer.chat_template,
-                add_generation_prompt=add_generation_prompt,
-                strftime_now=TEMPLATE_DATE.strftime,
-                **self._variables,
-            )
-        except jinja2.TemplateError as error:
-            start = messages[0]["content"][:60] if messages else ""
-            raise UserError(f"The model's chat template refuses the conversation {start!r}: {error}") from None
-        return self._special.sub(lambda match: self._aliases[match[0]], rendered[0][0])
+        text = self._template.render(list(map(self._marked, messages)), add_generation_prompt=add_generation_prompt)
+        return self._special.sub(lambda match: self._aliases[match[0]], text)
 
     def _marked(self, message: Message) -> Message:
         """The markers go inside any white space, which the template may trim."""

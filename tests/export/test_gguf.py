@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from nanogpt.data.sandbox import TemplateRunaway
 from nanogpt.errors import UserError
 from nanogpt.export.gguf import export_gguf, modelfile_of, why_not_gguf
 from tests.export.families import save_family
@@ -36,3 +37,11 @@ def test_someones_own_modelfile_is_left_alone(tmp_path, folder):
 def test_what_cannot_be_written_exactly_is_refused_with_the_reason(folder, name, change, reason):
     (folder / name).write_text(json.dumps(json.loads((folder / name).read_bytes()) | change))
     assert reason in why_not_gguf(folder)
+
+
+def test_a_template_that_runs_away_is_stopped(tmp_path, folder):
+    config = json.loads((folder / "tokenizer_config.json").read_bytes())
+    config["chat_template"] = "{% if messages | length > 2 %}{{ 'x' * 10**15 }}{% endif %}" + config["chat_template"]
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    with pytest.raises(TemplateRunaway):
+        export_gguf(folder, tmp_path / "a.gguf", "run")

@@ -3,12 +3,11 @@
 import json
 import re
 from dataclasses import dataclass
-from typing import Any
 
 import gguf
-import jinja2
 
 from nanogpt.data.chat_template import TEMPLATE_DATE, ChatTemplate
+from nanogpt.data.sandbox import Template, TemplateRefusal
 from nanogpt.data.tokenizer import Tokenizer
 from nanogpt.export.gguf.refusal import require
 from nanogpt.export.gguf.vocabulary import Vocabulary
@@ -72,18 +71,16 @@ def prompting_of(tokenizer: Tokenizer, vocabulary: Vocabulary) -> Prompting:
     if vocabulary.space_prefix == "first" and vocabulary.pieces[first].startswith("\u2581"):
         template = "{{ ' ' }}" + template  # llama.cpp cannot add a space at the start alone
     adds_bos = tokenizer.adds_bos and first == bos_id
-    layout = _layout(template, tokens, bos if adds_bos and bos else "")
+    layout = _layout(Template(template, tokens), bos if adds_bos and bos else "")
     return Prompting(bos_id, adds_bos, vocabulary.space_prefix == "always", stops(chat.stop_ids()), template, layout)
 
 
-def _layout(template: str, tokens: dict[str, Any], added_bos: str) -> ChatLayout:
+def _layout(template: Template, added_bos: str) -> ChatLayout:
     """Ollama cannot run Jinja, so the layout is read off short conversations and checked on a longer one."""
-    from transformers.utils.chat_template_utils import render_jinja_template
 
     def between(*roles: str) -> list[str]:
         messages = [{"role": role, "content": _MESSAGE} for role in roles]
-        rendered: Any = render_jinja_template([messages], chat_template=template, add_generation_prompt=True, **tokens)
-        parts: list[str] = rendered[0][0].removeprefix(added_bos).split(_MESSAGE)
+        parts = template.render(messages, add_generation_prompt=True).removeprefix(added_bos).split(_MESSAGE)
         require(len(parts) == len(roles) + 1, "its chat template drops or repeats messages")
         return parts
 
@@ -93,7 +90,7 @@ def _layout(template: str, tokens: dict[str, Any], added_bos: str) -> ChatLayout
     is_regular = between("user") == [start, end] and between(*turn, *turn, "user") == [start, *later_turns]
     try:
         before_system, after_system, *rest = between("system", *turn, *turn, "user")
-    except jinja2.TemplateError:  # it takes no system prompt, so one given to Ollama leads the first question
+    except TemplateRefusal:  # it takes no system prompt, so one given to Ollama leads the first question
         before_system, after_system, rest = start, "\n\n", later_turns
     require(is_regular and rest == later_turns, "its chat template lays out some turns unlike the others")
     return ChatLayout(start, before_system, after_system, before_answer, after_answer, end)
