@@ -39,6 +39,14 @@ def test_what_cannot_be_written_exactly_is_refused_with_the_reason(folder, name,
     assert reason in why_not_gguf(folder)
 
 
+@pytest.mark.parametrize("name", ['a"\nSYSTEM "added', "a\nb", "a\rb", 'a"b'])
+def test_a_name_that_a_modelfile_would_not_take_as_text_is_refused(tmp_path, folder, name):
+    for out, run in ((tmp_path / f"{name}.gguf", "run"), (tmp_path, name)):
+        with pytest.raises(UserError):
+            export_gguf(folder, out, run)
+    assert list(tmp_path.iterdir()) == [folder]
+
+
 def test_a_template_that_runs_away_is_stopped(tmp_path, folder):
     config = json.loads((folder / "tokenizer_config.json").read_bytes())
     config["chat_template"] = "{% if messages | length > 2 %}{{ 'x' * 10**15 }}{% endif %}" + config["chat_template"]

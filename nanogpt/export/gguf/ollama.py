@@ -5,6 +5,7 @@ import shlex
 from dataclasses import astuple
 from pathlib import Path
 
+from nanogpt.errors import UserError
 from nanogpt.export.gguf.prompting import ChatLayout, Prompting
 
 MODELFILE = "Modelfile"
@@ -34,6 +35,8 @@ def can_hold(path: Path, text: str) -> bool:
 
 
 def modelfile_text(file: Path, prompting: Prompting, context: int) -> str:
+    if not file.name.isprintable() or '"' in file.name:  # a Modelfile has no way to escape these
+        raise UserError(f"A Modelfile cannot name {file.name!r}. Leave out quotation marks and control characters.")
     template = _go_template(prompting.layout) if prompting.layout else "{{ .Prompt }}"
     lines = [
         f'FROM "./{file.name}"',
