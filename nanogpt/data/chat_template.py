@@ -4,9 +4,11 @@ Most templates do not mark those tokens. So each message is wrapped in marker ch
 markers' places in the result say where the messages went.
 """
 
+import functools
 import itertools
 import json
 import re
+from bisect import bisect_left
 from collections.abc import Sequence
 from datetime import date
 from typing import NamedTuple
@@ -15,9 +17,9 @@ import numpy as np
 import tokenizers
 
 from nanogpt.data.readers.records import Message as Message
+from nanogpt.data.sandbox import Template
 from nanogpt.data.tokenizer import Tokenizer, Tokens
 from nanogpt.errors import UserError
-from nanogpt.data.sandbox import Template
 
 TURN_TOKENS = ("<|im_start|>", "<|im_end|>")
 PLAIN_TEMPLATE = (
@@ -29,6 +31,7 @@ TEMPLATE_DATE = date(2025, 1, 1)  # some templates print today's date, and a run
 # Unicode sets these noncharacters aside for a program's own use.
 _OTHER_START, _ANSWER_START, _ANSWER_END, _ESCAPE, _ALIAS = _MARKERS = "\ufdd0\ufdd1\ufdd2\ufdd3\ufdd4"
 _MARKER = re.compile(f"[{_MARKERS}]")
+_DROPPED = re.compile(f"[{_OTHER_START}-{_ESCAPE}]")
 _STRIPPED = re.compile(r"(\s*)(.*\S|)(\s*)", re.DOTALL)
 
 
@@ -94,15 +97,29 @@ class ChatTemplate:
 
     def render_within(self, messages: Sequence[Message], max_tokens: int) -> tuple[Rendered | None, bool]:
         """The most turns that end with an answer and fit, if any do, and whether answers were lost."""
-        ends = [end for end, message in enumerate(messages, 1) if message["role"] == "assistant"]
-        if ends and len((whole := self.render(messages[: ends[-1]])).ids) <= max_tokens:
-            return whole, False
-        fitting = None
-        for end in ends[:-1]:
-            if len((rendered := self.render(messages[:end])).ids) > max_tokens:
+        ends = _answer_ends(within_reach(messages, max_tokens))
+        if not ends:
+            return None, True
+        first = functools.cache(lambda answers: self.render(messages[: ends[answers - 1]]))
+
+        def fits(answers: int) -> bool:
+            return answers <= len(ends) and len(first(answers).ids) <= max_tokens
+
+        # The labels of a part that is too long show where to cut. They do not if the template drops earlier
+        # thoughts: then a longer part can have fewer tokens, so the whole is tried, and then each length in turn.
+        count = 0
+        for tried in (*(2**n for n in range(5, (len(ends) - 1).bit_length())), len(ends)):
+            stops = np.flatnonzero(np.diff(first(tried).is_label.astype(np.int8), append=0) < 0)
+            if len(stops) == tried and not fits(tried):
+                count = int(np.sum(stops < max_tokens))
                 break
-            fitting = rendered
-        return fitting, True
+        else:
+            count = len(ends) if fits(len(ends)) else 0
+        while count and not fits(count):
+            count -= 1
+        while fits(count + 1):
+            count += 1
+        return first(count) if count else None, count < len(_answer_ends(messages))
 
     def prompt(self, messages: Sequence[Message]) -> list[int]:
         """The ids that the assistant's next answer follows."""
@@ -138,14 +155,30 @@ class ChatTemplate:
 
     def _answer_spans(self, marked: str) -> list[tuple[int, int]]:
         """In the text without its markers. An answer whose start the template dropped is not trained on."""
-        spans = []
+        spans, markers = [], [match.start() for match in _DROPPED.finditer(marked)]
         for answer in re.finditer(f"{_ANSWER_START}[^{_ANSWER_START}{_ANSWER_END}]*{_ANSWER_END}", marked):
             end = self._end_of_turn.match(marked, answer.end()).end()  # type: ignore[union-attr]
-            spans.append((len(_plain(marked[: answer.start()])), len(_plain(marked[:end]))))
+            spans.append((answer.start() - bisect_left(markers, answer.start()), end - bisect_left(markers, end)))
         return spans
 
     def _ids(self, encoding: tokenizers.Encoding) -> list[int]:
         return [self._real_ids.get(id, id) for id in encoding.ids]
+
+
+def most_characters(max_tokens: int) -> int:
+    """Far more than so many tokens hold, with room for thoughts that a template drops."""
+    return 2**18 + 32 * max_tokens
+
+
+def within_reach(messages: Sequence[Message], max_tokens: int) -> Sequence[Message]:
+    """The first messages, less those that plainly cannot fit, and so need not be tokenized to tell."""
+    first = messages[: max_tokens // 2]  # each takes a token for its text, and one for its role or its end
+    sizes = list(itertools.accumulate(len(message["content"]) for message in first))
+    return first[: bisect_left(sizes, most_characters(max_tokens))]
+
+
+def _answer_ends(messages: Sequence[Message]) -> list[int]:
+    return [end for end, message in enumerate(messages, 1) if message["role"] == "assistant"]
 
 
 def with_plain_template(tokenizer: Tokenizer) -> Tokenizer:
@@ -164,4 +197,4 @@ def with_plain_template(tokenizer: Tokenizer) -> Tokenizer:
 
 def _plain(marked: str) -> str:
     """Without the markers, but with the aliases."""
-    return re.sub(f"[{_OTHER_START}-{_ESCAPE}]", "", marked)
+    return _DROPPED.sub("", marked)

@@ -1,6 +1,5 @@
 """A source's size and a preview of its text, to check before training."""
 
-import itertools
 import tempfile
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -12,12 +11,14 @@ from nanogpt.data.chat_stream import conversations_in
 from nanogpt.data.chat_template import ChatTemplate, Segment, with_plain_template
 from nanogpt.data.corpus import Corpus, is_on_hub, local_files, resolve_source
 from nanogpt.data.readers import Piece, ReadOptions
+from nanogpt.data.readers.records import LONG_CONVERSATION
 from nanogpt.data.shards import joined
 from nanogpt.data.split import DatasetStats
 from nanogpt.data.tokenizer import Tokenizer, byte_tokenizer
 
 PREVIEW_LENGTH = 500
 PREVIEW_SEGMENTS = 6
+_PREVIEW_MESSAGES = 40
 
 
 @dataclass(frozen=True)
@@ -66,14 +67,17 @@ def describe(name: str, reading: ReadOptions, tokenizer: Callable[[], Tokenizer]
 
 def chat_preview(pieces: Iterable[Piece], template: ChatTemplate) -> list[Segment]:
     """The first turns of the first conversation. A long part loses its middle, so that the markup still shows."""
-    half = PREVIEW_LENGTH // 2
-    segments = [
-        each for messages in itertools.islice(conversations_in(pieces), 1) for each in template.segments(messages)
-    ]
-    return [
-        Segment(text if len(text) <= PREVIEW_LENGTH else f"{text[:half]} … {text[-half:]}", is_trained)
-        for text, is_trained in segments[:PREVIEW_SEGMENTS]
-    ]
+    first = next(conversations_in(pieces), [])[:_PREVIEW_MESSAGES]
+    segments = (
+        template.segments([each | {"content": _shortened(each["content"], LONG_CONVERSATION)} for each in first])
+        if first
+        else []
+    )
+    return [Segment(_shortened(text, PREVIEW_LENGTH), is_trained) for text, is_trained in segments[:PREVIEW_SEGMENTS]]
+
+
+def _shortened(text: str, length: int) -> str:
+    return text if len(text) <= length else f"{text[: length // 2]} … {text[-(length // 2) :]}"
 
 
 def marked(segments: Iterable[Segment]) -> str:

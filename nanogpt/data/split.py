@@ -1,6 +1,8 @@
 """Sets validation text aside, and measures what is left to train on."""
 
 import itertools
+import math
+import statistics
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,12 +16,13 @@ from nanogpt.data.readers import Piece
 from nanogpt.data.shards import joined, size_of
 from nanogpt.data.source import Source
 from nanogpt.data.stream import Span, tokenize, training_pieces
-from nanogpt.data.tokenizer import Tokenizer, Tokens
+from nanogpt.data.tokenizer import LONGEST_PIECE, Tokenizer, Tokens
 from nanogpt.errors import UserError
 
 MAX_VALIDATION_TOKENS = 250_000
 _MAX_VALIDATION_BYTES = 800_000  # about that many tokens
 _OVERSHOOT = 4  # holding out whole documents may exceed the validation share by this factor
+_OUTSIZED_BYTES, _OUTSIZED_RATIO = 16_000, 20  # a conversation is outsized past both; the ratio is to the median
 _COUNTED_BLOCKS = 64  # a corpus up to this size has its tokens counted, a larger one estimated
 
 
@@ -40,7 +43,15 @@ class DatasetStats:
         band_share = sum(corpus.shard_sizes[shard] for shard in shards) / sum(corpus.shard_sizes)
         self.scale = sum(sum(corpus.shard(shard).rows) for shard in shards) / band_share / len(self.pieces)
         self._is_countable = band_share == 1 and len(self.blocks) <= _COUNTED_BLOCKS
-        self.bytes = round(self.scale * _size(self.pieces))
+        usual = (
+            statistics.median_low(size_of(piece.content) for piece in self.pieces) if corpus.source.chat else math.inf
+        )
+        self._outsized = max(_OUTSIZED_BYTES, _OUTSIZED_RATIO * usual)
+        self.bytes = round(self.scale * self._weight(self.pieces))
+
+    def _weight(self, pieces: Iterable[Piece]) -> int:
+        """In bytes. Little or none of an outsized conversation is used, so it must not sway what is held out."""
+        return sum(size for piece in pieces if (size := size_of(piece.content)) <= self._outsized)
 
     def counted_source(self) -> Source:
         """The source, with the number of blocks in each file whose footer was read."""
@@ -52,8 +63,8 @@ class DatasetStats:
         """Whole documents from each sampled block or, if the documents are too long for that, the tail."""
         target = max(1, min(share * self.bytes, _MAX_VALIDATION_BYTES))
         part = target / len(self.sample)
-        spans = [_last_documents(block, pieces, part) for block, pieces in self.sample.items()]
-        if _size(self._held_out_pieces(spans)) < target / 2:
+        spans = [_last_documents(block, pieces, part, self._weight) for block, pieces in self.sample.items()]
+        if self._weight(self._held_out_pieces(spans)) < target / 2:
             return self._tail(target, limit=min(_OVERSHOOT * share, 0.5) * self.bytes)
         return tuple(span for span in spans if span.start < span.stop)
 
@@ -66,7 +77,7 @@ class DatasetStats:
                 enough = enough or tuple(spans.values())
                 if piece.ends:
                     return tuple(spans.values())
-            size += size_of(piece.content)
+            size += self._weight([piece])
             if enough and size > min(limit, _COUNTED_BLOCKS * target):
                 break
             spans[block] = Span(block, row, rows)
@@ -89,10 +100,12 @@ class DatasetStats:
         for block in self.blocks:
             pieces = training_pieces(self.corpus, block, held_out)
             if self.corpus.source.chat:
-                yield from (message["content"] for messages in conversations_in(pieces) for message in messages)
+                yield from (
+                    each["content"][:LONGEST_PIECE] for messages in conversations_in(pieces) for each in messages
+                )
             else:
                 yield from (str(piece.content) for piece in pieces)
-            if (max_bytes := max_bytes - _size(pieces)) <= 0:
+            if (max_bytes := max_bytes - self._weight(pieces)) <= 0:
                 return
 
     def training_tokens(self, tokenizer: Tokenizer, held_out: Sequence[Span], *, exact: bool) -> int:
@@ -105,12 +118,14 @@ class DatasetStats:
         return round(tokens_per_byte * (self.bytes - _size(self._held_out_pieces(held_out))))
 
 
-def _last_documents(block: ShardBlock, pieces: list[Piece], target: float) -> Span:
+def _last_documents(
+    block: ShardBlock, pieces: list[Piece], target: float, weight: Callable[[list[Piece]], int]
+) -> Span:
     """About `target` bytes of them. Never the first, which may have begun in the previous block."""
     edges = [row + 1 for row, piece in enumerate(pieces) if piece.ends] or [0]
     start, size = edges[-1], 0
     for edge in reversed(edges[:-1]):
-        more = _size(pieces[edge:start])
+        more = weight(pieces[edge:start])
         if size >= target or size + more > _OVERSHOOT * target:
             break
         start, size = edge, size + more

@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
-from nanogpt.data.chat_template import ChatTemplate, Message
+from nanogpt.data.chat_template import ChatTemplate, Message, most_characters, within_reach
 from nanogpt.data.tokenizer import Tokenizer
 from nanogpt.errors import UserError
 from nanogpt.hub.pretrained import load_pretrained
@@ -57,6 +57,7 @@ class LoadedModel:
         return ChatTemplate(self.tokenizer)
 
     def continuation(self, prompt: str, sampling: Sampling) -> Iterator[str]:
+        prompt = prompt[-most_characters(self.text_context) :]  # the model sees only its end
         return continuation(self.model, self.tokenizer, prompt, sampling, self.text_context, "fp32")
 
     def reply(self, messages: Sequence[Message], sampling: Sampling) -> Iterator[str]:
@@ -85,12 +86,13 @@ def newest_turns(template: ChatTemplate, messages: Sequence[Message], context: i
     starts = [len(system)] + [n for n in range(len(system) + 1, len(messages)) if messages[n]["role"] == "user"]
 
     def length(start: int) -> int:
-        return len(template.prompt([*system, *messages[start:]]))
+        kept = [*system, *messages[start:]]
+        return len(template.prompt(kept)) if within_reach(kept, context) == kept else context
 
     if (shortest := length(starts[-1])) >= context:
         raise UserError(
-            f"The last message takes {shortest:,} tokens with the template and any system prompt, and this model's "
-            f"context is {context:,}. Shorten it."
+            f"The last message takes at least {shortest:,} tokens with the template and any system prompt, and this "
+            f"model's context is {context:,}. Shorten it."
         )
     room = context - min(max_tokens, context // 4)
     first = bisect.bisect_left(starts, True, hi=len(starts) - 1, key=lambda start: length(start) <= room)

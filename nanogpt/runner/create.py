@@ -200,7 +200,7 @@ def _fitted_to_chat(
 ) -> tuple[Settings, int, list[str]]:
     """The settings made anew with the data's own defaults, the tokens in an epoch, and notices."""
     kind, limit = backend.kind(first.device), pretrained.max_context if pretrained else None
-    context = asked.get("context") or data_defaults.context_for([len(each.ids) for each in chat.rendered], kind, limit)
+    context = asked.get("context") or data_defaults.context_for(chat.lengths(), kind, limit)
     rows, notices = chat.fit(context)
     multiple = data_defaults.batch_multiple(first)
     sizes = {"context": context, "batch_size": data_defaults.batch_size_for(rows, context, kind, multiple)}

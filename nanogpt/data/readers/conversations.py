@@ -9,7 +9,16 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from nanogpt.data.readers.columns import UNNAMED, ColumnNeeded, check_text, plain_name
-from nanogpt.data.readers.records import ChatColumns, Conversation, Located, Message, Piece, ReadOptions, Record
+from nanogpt.data.readers.records import (
+    LONG_CONVERSATION,
+    ChatColumns,
+    Conversation,
+    Located,
+    Message,
+    Piece,
+    ReadOptions,
+    Record,
+)
 from nanogpt.errors import UserError
 
 MESSAGES_NAMES = ("messages", "conversations", "conversation", UNNAMED)
@@ -104,15 +113,23 @@ def find_layout(file: str, records: Sequence[Record], asked: ChatColumns | None)
 
 def conversations_of(records: Iterable[Located], layout: Layout, file: str, reading: ReadOptions) -> Iterator[Piece]:
     """One piece for each conversation."""
-    passed_over, first = 0, None
+    passed_over, first, long = 0, None, []
     for place, record in records:
         if messages := messages_of(record, layout, f"{file}, {place}"):
-            yield Piece(Conversation.of(messages), True)
+            conversation = Conversation.of(messages)
+            long += [place] * (len(conversation) > LONG_CONVERSATION)
+            yield Piece(conversation, True)
         else:
             passed_over, first = passed_over + 1, first or place
     if passed_over:
         rows = "1 row" if passed_over == 1 else f"{passed_over:,} rows"
         reading.notify(f"{file}: passed over {rows} with no prompt or no response, first at {first}.")
+    if long:
+        reading.notify(
+            f"{file}: {len(long):,} {'conversation is' if len(long) == 1 else 'conversations are'} over "
+            f"{LONG_CONVERSATION:,} characters long, at {', '.join(long[:5])}{' and more' * (len(long) > 5)}. "
+            "What does not fit the context is left out. Split or shorten it to train on all of it."
+        )
 
 
 def messages_of(record: Record, layout: Layout, where: str) -> list[Message]:

@@ -15,6 +15,7 @@ from nanogpt.text_files import Notify, read_text
 from nanogpt.units import size
 
 MAX_RECORD_BYTES = 64 * 10**6
+LONG_CONVERSATION = 100_000  # characters; more than a usual context holds
 PIECE_LENGTH = 1024  # characters or tokens: the grain at which validation is set aside
 
 Content = str | np.ndarray  # text, or token ids

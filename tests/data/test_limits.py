@@ -1,0 +1,81 @@
+"""Inputs that are far larger, or far more work, than they look. The tests count work, and time nothing."""
+
+import json
+
+import pytest
+
+from nanogpt.data.chat_stats import ChatStats
+from nanogpt.data.chat_stream import Fitter, conversations_in
+from nanogpt.data.chat_template import ChatTemplate, with_plain_template
+from nanogpt.data.description import chat_preview
+from nanogpt.data.split import DatasetStats, validation_text
+from nanogpt.data.tokenizer import Tokenizer, byte_tokenizer
+from nanogpt.errors import UserError
+from nanogpt.evaluate.inference import newest_turns
+from tests.data.test_chat_template import trl_template
+from tests.data.test_conversations import chat, resolved, saved
+
+HUGE = "word " * 200_000
+GOOD = [chat(f"Question {n}?", f"Answer {n}.") for n in range(60)]
+
+
+class CountingTemplate(ChatTemplate):
+    characters = 0  # that it has rendered
+
+    def __init__(self, name=None):
+        tokenizer = with_plain_template(byte_tokenizer())
+        config = json.loads(tokenizer.files["tokenizer_config.json"])
+        config |= {"chat_template": trl_template(name)} if name else {}
+        super().__init__(Tokenizer(tokenizer.files | {"tokenizer_config.json": json.dumps(config).encode()}))
+
+    def _text(self, messages, **options):
+        self.characters += len(text := super()._text(messages, **options))
+        return text
+
+
+@pytest.mark.parametrize("place", [0, 30, 60])
+@pytest.mark.parametrize(
+    ("huge", "left_out"), [(chat("Why?", HUGE), 1), (chat(*"ab" * 20_000), 0)], ids=["text", "turns"]
+)
+def test_a_huge_conversation_is_named_and_counted_and_the_others_train(tmp_path, place, huge, left_out):
+    said, template = [], CountingTemplate()
+    path = saved(tmp_path, ".jsonl", [{"messages": each} for each in (*GOOD[:place], huge, *GOOD[place:])])
+    stats = DatasetStats(resolved(path, tmp_path, said.append), 0)
+    held_out = stats.hold_out(0.05)
+    training, fitter = ChatStats(stats, held_out, template), Fitter(template, 257)
+    validation = list(conversations_in(validation_text(stats.corpus, None, held_out)))
+    assert any(f"line {place + 1}" in notice for notice in said)
+    assert training.total >= 55
+    assert training.fit(256)[0] > 0
+    assert any(each in GOOD for each in validation)
+    list(fitter.fit(training.conversations + validation))
+    assert (fitter.seen, fitter.left_out, fitter.cut) == (61, left_out, 1 - left_out)
+    assert any(segment.is_trained for segment in chat_preview(stats.pieces, template))
+    assert template.characters < len(HUGE) / 4
+
+
+def test_finding_the_cut_takes_a_few_renderings_however_many_turns_fit():
+    template, messages = CountingTemplate(), chat(*"ab" * 2000)
+    rendered, _ = template.render_within(messages, 4000)
+    assert template.characters < 30 * len(rendered.ids)
+
+
+@pytest.mark.parametrize("thoughts", [{}, {0: 900}, {3: 300, 39: 300}, dict.fromkeys(range(40), 20)])
+def test_a_cut_is_before_the_first_turn_that_does_not_fit_even_if_thoughts_are_dropped(thoughts):
+    template = CountingTemplate("qwen3")
+    answers = [f"<think>\n{'h' * thoughts[n]}\n</think>\n\nSo." if n in thoughts else "So." for n in range(40)]
+    messages = chat(*(text for answer in answers for text in ("Why?", answer)))
+    lengths = [len(template.render(messages[:end]).ids) for end in range(2, 81, 2)]
+    for limit in (lengths[5], lengths[5] - 1, lengths[31], lengths[35] + 1, lengths[-1]):
+        count = 40 if lengths[-1] <= limit else next(n for n, length in enumerate(lengths) if length > limit)
+        rendered, is_cut = template.render_within(messages, limit)
+        assert (rendered and len(rendered.ids), is_cut) == (lengths[count - 1] if count else None, count < 40)
+
+
+def test_a_chat_forgets_or_refuses_a_huge_message_without_rendering_it():
+    template = CountingTemplate()
+    assert newest_turns(template, chat(HUGE, "Yes.", "Why?"), 256, 10) == chat("Why?")
+    for messages in (chat(HUGE), chat("Why?", system=HUGE)):
+        with pytest.raises(UserError):
+            newest_turns(template, messages, 256, 10)
+    assert template.characters < 1000
