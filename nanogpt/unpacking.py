@@ -76,9 +76,14 @@ def _unpacking(path: Path) -> Iterator[None]:
         raise UserError(f"{path.name} cannot be unpacked ({error}). Fetch or pack it again.") from None
 
 
-def _check_size(path: Path, unpacked: int, packed: int) -> None:
+def check_repeats(path: Path, text_size: int) -> None:
+    """A workbook or a Parquet file stores a text once, however many cells hold it."""
+    _check_size(path, text_size, path.stat().st_size, "remove the text that its rows repeat, or save it as CSV")
+
+
+def _check_size(path: Path, unpacked: int, packed: int, way_out: str = "unpack it yourself") -> None:
     if unpacked > min(MAX_UNPACKED_BYTES, max(_RATIO_FREE_BYTES, MAX_PACKING_RATIO * packed)):
         raise UserError(
             f"{path.name} unpacks to over {size(MAX_UNPACKED_BYTES)}, or to over {MAX_PACKING_RATIO} times "
-            "its size. If it really is text, unpack it yourself."
+            f"its size. If it really is text, {way_out}."
         )

@@ -78,7 +78,7 @@ def resolve_uploads(
     """As `resolve_source`, for files that will not be there later."""
 
     def kept(paths: Sequence[Path], copy: Path) -> Source:
-        local.check_widths(paths)
+        local.check_files(paths)
         names = ", ".join(path.name for path in paths[:3]) + (" and others" if len(paths) > 3 else "")
         return copy_source(selection.printable(f"upload: {names}"), local.read_files(paths, reading), copy)
 
@@ -90,7 +90,7 @@ def resolve_uploads(
 def local_files(name: str, reading: ReadOptions) -> list[Path]:
     """The files that a run would train on."""
     paths, _ = selection.for_training(selection.find_splits(name, reading.notify), reading.notify)
-    local.check_widths(paths)
+    local.check_files(paths)
     return paths
 
 
@@ -110,7 +110,7 @@ def _chat_columns(copy: Path, asked: ChatColumns | None) -> ChatColumns | None:
 
 
 def _resolve_local(name: str, paths: Sequence[Path], reading: ReadOptions, copy: Path) -> Source:
-    local.check_widths(paths)
+    local.check_files(paths)
     source = Source(name=name, files=tuple(map(File.local, paths)), column=reading.column, encoding=reading.encoding)
     shards = local.seekable_shards(paths, reading)
     if not shards:

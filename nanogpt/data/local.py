@@ -7,7 +7,7 @@ from pathlib import Path
 
 from nanogpt.data.readers import Piece, ReadOptions, read
 from nanogpt.data.readers.columns import UNNAMED, pieces_of
-from nanogpt.data.readers.parquet import chat_layout, decoding_parquet, reads_in_place
+from nanogpt.data.readers.parquet import chat_layout, check_parquet_size, decoding_parquet, reads_in_place
 from nanogpt.data.selection import find_splits, for_training, list_files, printable
 from nanogpt.data.shards import ENDS, SMALL_BYTES, ParquetShard, Shard, TokenShard
 from nanogpt.data.source import File, Source, digest
@@ -24,10 +24,12 @@ def local_shard(path: Path, column: str | None, masked: bool = True) -> Shard:
         return ParquetShard(path.name, lambda: path.open("rb"), column, masked)
 
 
-def check_widths(paths: Sequence[Path]) -> None:
+def check_files(paths: Sequence[Path]) -> None:
     for path in paths:
         if path.suffix == ".bin":
             TokenShard(path).check_width()
+        elif path.suffix.lower() == ".parquet":
+            check_parquet_size(path)
 
 
 def seekable_shards(paths: Sequence[Path], reading: ReadOptions) -> list[Shard]:
@@ -75,7 +77,7 @@ def _read_zip(path: Path, reading: ReadOptions) -> Iterator[Piece]:
         except UserError as error:
             raise UserError(str(error).replace(scratch, "")) from None
         paths, _ = for_training(found, reading.notify, has_validation=True)
-        check_widths(paths)
+        check_files(paths)
         yield from read_files(paths, reading)
 
 

@@ -1,19 +1,26 @@
 """Inputs that are far larger, or far more work, than they look. The tests count work, and time nothing."""
 
 import json
+import re
+import zipfile
 
+import openpyxl
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
+from nanogpt import unpacking
 from nanogpt.data.chat_stats import ChatStats
 from nanogpt.data.chat_stream import Fitter, conversations_in
 from nanogpt.data.chat_template import ChatTemplate, with_plain_template
 from nanogpt.data.description import chat_preview
+from nanogpt.data.readers import ReadOptions, excel, read_records
 from nanogpt.data.split import DatasetStats, validation_text
 from nanogpt.data.tokenizer import Tokenizer, byte_tokenizer
 from nanogpt.errors import UserError
 from nanogpt.evaluate.inference import newest_turns
 from tests.data.test_chat_template import trl_template
-from tests.data.test_conversations import chat, resolved, saved
+from tests.data.test_conversations import chat, resolved, saved, workbook
 
 HUGE = "word " * 200_000
 GOOD = [chat(f"Question {n}?", f"Answer {n}.") for n in range(60)]
@@ -79,3 +86,40 @@ def test_a_chat_forgets_or_refuses_a_huge_message_without_rendering_it():
         with pytest.raises(UserError):
             newest_turns(template, messages, 256, 10)
     assert template.characters < 1000
+
+
+def test_a_sheet_costs_only_the_cells_that_hold_something(tmp_path, monkeypatch):
+    book = openpyxl.load_workbook(workbook(tmp_path / "plain.xlsx", [["question", "answer"], ["Why?", "So."]]))
+    for row in range(1, 50):
+        book.worksheets[1].cell(row, 16_384).number_format = "0%"
+    book.save(tmp_path / "styled.xlsx")
+    with zipfile.ZipFile(tmp_path / "styled.xlsx") as old, zipfile.ZipFile(tmp_path / "a.xlsx", "w") as new:
+        for name in old.namelist():
+            false_size = re.sub(b'dimension ref="[^"]*"', b'dimension ref="A1:A1"', old.read(name))
+            new.writestr(name, false_size.replace(b'<row r="49"', b'<row r="9999999"'))
+    cells, text = [], excel._text
+    monkeypatch.setattr(excel, "_text", lambda cell: cells.append(cell) or text(cell))
+    assert list(read_records(tmp_path / "a.xlsx", ReadOptions())) == [("row 2", {"question": "Why?", "answer": "So."})]
+    assert len(cells) < 20
+
+
+@pytest.mark.parametrize("kind", ["cells", "header", "column", "nested"])
+def test_a_small_file_that_repeats_a_long_text_is_refused(tmp_path, monkeypatch, kind):
+    long, path = "word " * 6000, tmp_path / "a.parquet"
+    if kind in ("cells", "header"):
+        rows = [["text"], *[[long]] * 200] if kind == "cells" else [["text", long], *[["Hello", "you"]] * 200]
+        path = workbook(tmp_path / "a.xlsx", rows)
+        monkeypatch.setattr(excel, "unzipped", lambda path: path.open("rb"))  # openpyxl writes each repeat in full
+    else:
+        pq.write_table(pa.table({"post": [long if kind == "column" else [{"part": long}]] * 200}), path)
+    assert next(resolved(path, tmp_path).pieces()).content.startswith(("word", "Hello"))
+    monkeypatch.setattr(unpacking, "_RATIO_FREE_BYTES", 10**6)
+    monkeypatch.setattr(unpacking, "MAX_PACKING_RATIO", 10)
+    with pytest.raises(UserError, match=path.name):
+        resolved(path, tmp_path)
+
+
+def test_parquet_that_has_no_dictionary_is_still_read(tmp_path):
+    options = {"use_dictionary": False, "column_encoding": "DELTA_BYTE_ARRAY"}
+    pq.write_table(pa.table({"text": ["Hello"]}), tmp_path / "a.parquet", **options)
+    assert [piece.content for piece in resolved(tmp_path / "a.parquet", tmp_path).pieces()] == ["Hello"]

@@ -10,10 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from nanogpt.data.readers.columns import LOOK_AHEAD
-from nanogpt.data.readers.delimited import Row, column_names, is_header, wanted_names, width_of
+from nanogpt.data.readers.delimited import column_names, is_header, wanted_names
 from nanogpt.data.readers.records import Located, ReadOptions
 from nanogpt.errors import UserError
-from nanogpt.unpacking import unzipped
+from nanogpt.unpacking import check_repeats, unzipped
+
+Row = tuple[int, dict[int, str]]  # its number, and its cells that have a value, by their column's number
 
 
 def read_excel(path: Path, reading: ReadOptions) -> Iterator[Located]:
@@ -26,14 +28,18 @@ def read_excel(path: Path, reading: ReadOptions) -> Iterator[Located]:
     number, header = first[start]
     if start:
         reading.notify(f"{path.name}: row {number} is the header, and what is above it was passed over.")
-    names = column_names(header)
-    for number, cells in itertools.chain(first[start + 1 :], rows):
+    used = {column for _, cells in first for column in cells}
+    titles = column_names([header.get(column, "") for column in range(1, max(header) + 1)])
+    names = {column: name for column, name in enumerate(titles, 1) if column in used}
+    names_size = len(repr(names))  # each record repeats them
+    for count, (number, cells) in enumerate(itertools.chain(first[start + 1 :], rows), 1):
+        check_repeats(path, count * names_size)
         if cells != header:
-            yield f"row {number}", dict(zip(names, itertools.chain(cells, itertools.repeat("")), strict=False))
+            yield f"row {number}", {name: cells.get(column, "") for column, name in names.items()}
 
 
 def _header_index(first: list[Row]) -> int:
-    filled = [sum(bool(cell.strip()) for cell in cells) for _, cells in first]
+    filled = [sum(bool(cell.strip()) for cell in cells.values()) for _, cells in first]
     full = min(2, statistics.median_high(filled))  # a title is one cell
     return next(index for index, count in enumerate(filled) if count >= full)
 
@@ -43,35 +49,49 @@ def _sheet(path: Path, reading: ReadOptions) -> Iterator[Row]:
     import openpyxl
 
     def names_columns(sheet: Any) -> bool:
-        first = list(itertools.islice(_rows(sheet), LOOK_AHEAD))
-        return is_header(first[_header_index(first)][1], wanted_names(reading))
+        first = list(itertools.islice(_rows(path, sheet), LOOK_AHEAD))
+        return is_header([*first[_header_index(first)][1].values()], wanted_names(reading))
 
     try:
         with warnings.catch_warnings(action="ignore"):  # of styles and extensions that it does not read
             book = openpyxl.load_workbook(path, read_only=True, data_only=True)
         with closing(book):
-            sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible" and any(_rows(sheet))]
+            sheets = [each for each in book.worksheets if each.sheet_state == "visible" and any(_rows(path, each))]
             if len(sheets) > 1:
                 sheets.sort(key=names_columns, reverse=True)
                 reading.notify(f"{path.name} has {len(sheets)} sheets. Only {sheets[0].title!r} was read.")
-            yield from _rows(sheets[0]) if sheets else ()
+            yield from _rows(path, sheets[0]) if sheets else ()
+    except UserError:
+        raise
     except Exception as error:  # it has no class of its own for a damaged file
         raise UserError(f"{path.name} cannot be read as a workbook ({error}). Save it again, or as CSV.") from None
 
 
-def _rows(sheet: Any) -> Iterator[Row]:
-    """Those that are not blank."""
-    sheet.reset_dimensions()  # some programs state a wrong size, and the rows past it would be lost
-    for number, row in enumerate(sheet.iter_rows(), 1):
-        if width := width_of(cells := [_text(cell) for cell in row]):
-            yield number, cells[:width]
+def _rows(path: Path, sheet: Any) -> Iterator[Row]:
+    """Those that are not blank, up to their last text.
+
+    `iter_rows` trusts the size that a sheet states, and makes up every row and cell that the file leaves out: 16,384
+    for a row with a style in its last column. Its parser gives only those that are there.
+    """
+    from openpyxl.cell.read_only import ReadOnlyCell
+    from openpyxl.worksheet._reader import WorkSheetParser
+
+    book, size = sheet.parent, 0
+    dates = {"epoch": book.epoch, "date_formats": book._date_formats, "timedelta_formats": book._timedelta_formats}
+    with sheet._get_source() as source:
+        for number, row in WorkSheetParser(source, sheet._shared_strings, data_only=True, **dates).parse():
+            if values := [cell for cell in row if cell["value"] is not None]:
+                check_repeats(path, size := size + sum(len(str(cell["value"])) for cell in values))
+                cells = {cell["column"]: text for cell in values if (text := _text(ReadOnlyCell(sheet, **cell)))}
+                if width := max((column for column, text in cells.items() if text.strip()), default=0):
+                    yield number, {column: text for column, text in cells.items() if column <= width}
 
 
 def _text(cell: Any) -> str:
     from openpyxl.utils.escape import unescape
 
     value = cell.value
-    if value is None or cell.data_type == "e":  # such as #N/A
+    if cell.data_type == "e":  # such as #N/A
         return ""
     if isinstance(value, bool):
         return str(value).upper()

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import IO
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from nanogpt.data.readers.columns import LOOK_AHEAD, MASK, choose_column, plain_name, show_column
@@ -14,11 +15,44 @@ from nanogpt.data.readers.contents import show_layout
 from nanogpt.data.readers.conversations import Layout, messages_of
 from nanogpt.data.readers.records import Located, ReadOptions
 from nanogpt.errors import UserError
+from nanogpt.unpacking import check_repeats
+
+_CHECKED_BYTES = 50 * 10**6  # a larger file is not read through before a run begins
 
 
 def read_parquet(path: Path, reading: ReadOptions) -> Iterator[Located]:
     with decoding_parquet(path.name), path.open("rb") as file:
         yield from _records(_opened(file), numbers=bool(reading.chat))
+
+
+def check_parquet_size(path: Path) -> None:
+    """Measures the text while each repeated value is still held once."""
+    if path.stat().st_size > _CHECKED_BYTES:
+        return
+    with decoding_parquet(path.name), path.open("rb") as file:
+        footer, size = pq.read_metadata(file), 0
+        groups = [footer.row_group(number) for number in range(footer.num_row_groups)]
+        check_repeats(path, sum(group.total_byte_size for group in groups))
+        for number, group in enumerate(groups):
+            leaves = map(group.column, range(group.num_columns))
+            texts = [leaf.path_in_schema for leaf in leaves if _is_dictionary_of_texts(leaf)]
+            parquet = pq.ParquetFile(file, metadata=footer, read_dictionary=texts)
+            table = parquet.read_row_group(number, texts, use_threads=False)
+            size += sum(_text_size(part) for column in table.columns for part in column.chunks)
+            check_repeats(path, size)
+
+
+def _is_dictionary_of_texts(leaf: pq.ColumnChunkMetaData) -> bool:
+    is_readable = not any("DELTA" in encoding for encoding in leaf.encodings)  # as a dictionary, by pyarrow
+    return leaf.physical_type == "BYTE_ARRAY" and leaf.has_dictionary_page and is_readable
+
+
+def _text_size(array: pa.Array) -> int:
+    if pa.types.is_dictionary(array.type):
+        return pc.sum(pc.binary_length(array.dictionary).take(array.indices)).as_py() or 0
+    if pa.types.is_struct(array.type):
+        return sum(map(_text_size, array.flatten()))
+    return _text_size(array.values) if pa.types.is_nested(array.type) else 0
 
 
 def chat_layout(name: str, file: IO[bytes], reading: ReadOptions) -> Layout | None:
