@@ -20,8 +20,8 @@ from nanogpt.store.checkpoint import Checkpoint
 from nanogpt.web import markup, wording
 from nanogpt.web.access import authorized_user
 from nanogpt.web.download_choices import LATEST, Weights, choices_of, export_options, recommendation
+from nanogpt.web.refresh import DIRECT
 from nanogpt.web.state import AppState
-from nanogpt.web.train_tab import DIRECT
 from nanogpt.web.worker import in_worker
 
 MAX_SECONDS = 900  # for an export, which checks the model's logits

@@ -19,9 +19,9 @@ from nanogpt.store import checkpoint
 from nanogpt.web import markup
 from nanogpt.web import new_run_form as f
 from nanogpt.web.access import require_authorized
+from nanogpt.web.refresh import DIRECT, QUEUED
 from nanogpt.web.settings_table import build_settings_table
 from nanogpt.web.state import AppState
-from nanogpt.web.train_tab import DIRECT, QUEUED
 from nanogpt.web.wording import for_page
 
 MAX_UPLOAD_BYTES = 2 * 10**9

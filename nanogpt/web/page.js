@@ -61,8 +61,14 @@
     return html;
   }
 
+  let refreshes = 0;
+
   window.nanogpt = {
     browser: () => [tabId(), Intl.DateTimeFormat().resolvedOptions().timeZone],
+
+    refresh(tab) {
+      return tab && !document.getElementById(tab)?.offsetParent ? UNCHANGED : String(++refreshes);
+    },
 
     slider(state) {
       if (!state || Date.now() < heldUntil) return UNCHANGED;

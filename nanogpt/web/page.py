@@ -32,13 +32,13 @@ def build_page(app: AppState) -> gr.Blocks:
                 shortcuts = build_train_tab(app, page)
             with gr.Tab("New run", id="new"):
                 build_new_run_tab(app, tabs, shortcuts)
-            with gr.Tab("Runs") as tab:
+            with gr.Tab("Runs", elem_id="runs-tab") as tab:
                 build_runs_tab(app, tabs, tab)
-            with gr.Tab("Score") as tab:
+            with gr.Tab("Score", elem_id="score-tab") as tab:
                 build_score_tab(app, tab)
-            with gr.Tab("Playground") as tab:
+            with gr.Tab("Playground", elem_id="playground-tab") as tab:
                 build_playground_tab(app, tab)
-            with gr.Tab("Download") as tab:
+            with gr.Tab("Download", elem_id="download-tab") as tab:
                 build_download_tab(app, tab)
         add_routes(app)
     return page.queue(max_size=64)  # ZeroGPU's default of 1 would let any visitor break a hand-over

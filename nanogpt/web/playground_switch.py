@@ -1,14 +1,12 @@
 """The owner's switch at the foot of the Playground tab, which opens a run to visitors."""
 
-from typing import Any
-
 import gradio as gr
 
 from nanogpt.store import checkpoint
 from nanogpt.web import access, markup
 from nanogpt.web.playground_limits import REPLIES_A_MINUTE, Limits
+from nanogpt.web.refresh import CONCURRENT, Changes, keep_fresh
 from nanogpt.web.state import AppState
-from nanogpt.web.train_tab import DIRECT, QUEUED
 
 
 def build_switch(app: AppState, tab: gr.Tab, limits: Limits) -> None:
@@ -17,7 +15,7 @@ def build_switch(app: AppState, tab: gr.Tab, limits: Limits) -> None:
         with gr.Row():
             opener, closer = gr.Button("Open to visitors", min_width=140), gr.Button("Close to visitors", min_width=140)
 
-    def show(profile: gr.OAuthProfile | None) -> dict[Any, Any]:
+    def show(profile: gr.OAuthProfile | None) -> Changes:
         if not (access.is_space() and access.authorized_user(profile)):
             return {panel: gr.update(visible=False)}
         offered = app.public_playground.run
@@ -30,21 +28,18 @@ def build_switch(app: AppState, tab: gr.Tab, limits: Limits) -> None:
         }
 
     @markup.toasting
-    def on_open(profile: gr.OAuthProfile | None) -> dict[Any, Any]:
+    def on_open(profile: gr.OAuthProfile | None) -> None:
         access.require_authorized(profile)
         app.public_playground.open(app.run)
-        return show(profile)
 
     @markup.toasting
-    def on_close(profile: gr.OAuthProfile | None) -> dict[Any, Any]:
+    def on_close(profile: gr.OAuthProfile | None) -> None:
         access.require_authorized(profile)
         app.public_playground.close()
-        return show(profile)
 
-    parts = [panel, status, opener, closer]
-    tab.select(show, None, parts, **DIRECT)
-    opener.click(on_open, None, parts, concurrency_limit=None, **QUEUED)  # Gradio toasts only for a queued event
-    closer.click(on_close, None, parts, concurrency_limit=None, **QUEUED)
+    again = keep_fresh(show, [panel, status, opener, closer], tab=tab)
+    opener.click(on_open, **CONCURRENT).then(**again)
+    closer.click(on_close, **CONCURRENT).then(**again)
 
 
 def _status(app: AppState, limits: Limits, *, can_open: bool) -> str:

@@ -17,8 +17,8 @@ from nanogpt.web import markup, playground_jobs
 from nanogpt.web.access import authorized_user
 from nanogpt.web.playground_limits import CLOSED, REPLIES_A_MINUTE, Limits, Service, Stream, VisitorService
 from nanogpt.web.playground_switch import build_switch
+from nanogpt.web.refresh import CONCURRENT, DIRECT, Changes, keep_fresh
 from nanogpt.web.state import AppState
-from nanogpt.web.train_tab import DIRECT, QUEUED
 from nanogpt.web.worker import Job
 
 MAX_PROMPT = 2000  # characters
@@ -40,7 +40,7 @@ def build_playground_tab(app: AppState, tab: gr.Tab) -> None:
     for_owner = Service(Limits(MAX_PROMPT, MAX_TOKENS, MAX_SECONDS, turns=100))
     for_visitors = VisitorService(Limits(500, 150, VISITOR_SECONDS, turns=4), app.public_playground)
 
-    about = gr.HTML(elem_id="playground")
+    about, run_name = gr.HTML(elem_id="playground"), gr.Textbox(visible=False)
     with gr.Column(visible=False) as form:
         mode = gr.Radio([CHAT, CONTINUE], value=CONTINUE, label="Mode")
         with gr.Column(visible=False) as chatting:
@@ -120,35 +120,43 @@ def build_playground_tab(app: AppState, tab: gr.Tab) -> None:
         turns.clear()
         return ""
 
-    def on_select(profile: gr.OAuthProfile | None, turns: list[Turn]) -> dict[Any, Any]:
+    def on_other_run(name: str, turns: list[Turn]) -> Any:
+        return on_clear(turns) if turns and turns[0].run != name else gr.skip()
+
+    def show(profile: gr.OAuthProfile | None) -> Changes:
         try:
             run, service = served(profile)
-        except UserError as error:
-            return {about: markup.note(str(error)), form: gr.update(visible=False)}
-        limits, current = service.limits, checkpoint.latest(run.files)
+            trained_for, limits = _mode_of(run), service.limits
+        except UserError as error:  # it may name a path
+            problem = str(error) if authorized_user(profile) else CLOSED
+            return {about: markup.note(problem), form: gr.update(visible=False)}
         shared = f"Visitors share {REPLIES_A_MINUTE} replies a minute. " * (service is for_visitors)
-        changes = {
+        return {
+            run_name: run.name,
+            mode: gr.update(value=trained_for, visible=service is for_owner),
             about: markup.note(f"Try the run “{run.name}”. {shared}It runs on the CPU, and spends no quota."),
             form: gr.update(visible=True),
             compare: gr.update(visible=service is for_owner),
             tokens: gr.update(maximum=limits.tokens),
             **{box: gr.update(max_length=limits.characters) for box in (prompt, message, system)},
         }
-        if current and not (turns and turns[0].run == run.name):
-            trained_for = CHAT if current.record.is_chat else CONTINUE  # the only mode that a visitor is offered
-            changes |= {mode: gr.update(value=trained_for, visible=service is for_owner), transcript: ""}
-        return changes
 
     def on_mode(chosen: str) -> tuple[Any, Any]:
         return gr.update(visible=chosen == CHAT), gr.update(visible=chosen == CONTINUE)
 
-    unqueued: dict[str, Any] = QUEUED | {"concurrency_limit": None}  # each service keeps its own order
-    tab.select(on_select, history, [about, form, compare, tokens, prompt, message, system, mode, transcript], **DIRECT)
+    keep_fresh(show, [about, run_name, form, compare, tokens, prompt, message, system, mode], tab=tab)
+    run_name.change(on_other_run, [run_name, history], transcript, **DIRECT)
     mode.change(on_mode, mode, [chatting, continuing], **DIRECT)
-    button.click(on_generate, [prompt, *controls], output, **unqueued)
+    button.click(on_generate, [prompt, *controls], output, **CONCURRENT)
     inputs, outputs = [message, history, system, compare, *controls], [transcript, message]
-    gr.on([send.click, message.submit], on_send, inputs, outputs, **unqueued)
+    gr.on([send.click, message.submit], on_send, inputs, outputs, **CONCURRENT)
     clear.click(on_clear, history, transcript, **DIRECT)
+
+
+def _mode_of(run: Run) -> str:
+    """What it was trained for."""
+    current = checkpoint.latest(run.files)
+    return CHAT if current and current.record.is_chat else CONTINUE
 
 
 def _write(turn: Turn, stream: Stream, job: Job) -> Generator[None, None, None]:

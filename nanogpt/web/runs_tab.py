@@ -1,5 +1,6 @@
 """The Runs tab: the runs on this disk and on the Hub, to open, fork, delete and compare."""
 
+import functools
 from typing import Any, NamedTuple
 
 import gradio as gr
@@ -16,15 +17,11 @@ from nanogpt.store.status import for_visitors
 from nanogpt.web import markup, wording
 from nanogpt.web.access import authorized_user, require_authorized
 from nanogpt.web.new_run_form import hub_name
+from nanogpt.web.refresh import CONCURRENT, DIRECT, Changes, keep_fresh
 from nanogpt.web.state import AppState
-from nanogpt.web.train_tab import DIRECT, QUEUED
-
-Changes = dict[Any, Any]  # by component
 
 _FIRST_COMPARED = 4
 _WITH_HUB = "Delete its Hub repo too"
-# These can wait for the Hub. Visitors' calls must not pile up behind them, in the queue that a Start needs.
-_SLOW: dict[str, Any] = QUEUED | {"concurrency_limit": None}
 
 
 class Question(NamedTuple):
@@ -55,30 +52,33 @@ def build_runs_tab(app: AppState, tabs: gr.Tabs, tab: gr.Tab) -> None:
                 delete_no = gr.Button("Keep it", min_width=120)
         compared = gr.Dropdown(label="Compare", multiselect=True, allow_custom_value=True)
         comparison = gr.HTML(elem_id="comparison")
-    parts = [listing, for_owner, chosen, news, forking, deleting, with_hub, asked, delete_yes, compared, tabs]
+    parts = [news, forking, deleting, with_hub, asked, delete_yes, tabs]
 
     def at_rest(message: str = "") -> Changes:
         return {news: message, forking: gr.update(visible=False), deleting: gr.update(visible=False), asked: None}
 
-    def on_select(profile: gr.OAuthProfile | None) -> Changes:
+    def show(profile: gr.OAuthProfile | None, to_compare: list[str] | None) -> Changes:
         if not authorized_user(profile):
             return {listing: _table(_shown_to_visitors(app.run)), for_owner: gr.update(visible=False)}
-        found = api.list_runs()
+        found = app.run_list.read()
+        step_of = {run.run: run.step for run in found.runs}
+        steps = tuple((name, step_of.get(name)) for name in to_compare or ())
         names, readable = [run.run for run in found.runs], [run.run for run in found.runs if not run.problem]
         problems = [f"{run.run}: {run.problem}" for run in found.runs if run.problem]
         problems += [f"Runs that are only on the Hub are not listed. {found.hub_problem}"] * bool(found.hub_problem)
-        return at_rest() | {
+        return {
+            comparison: compare(steps, found.hub_problem) if steps else "",
             listing: _table(found.runs) + "".join(markup.note(wording.for_page(each), "warning") for each in problems),
             for_owner: gr.update(visible=True),
             chosen: gr.update(choices=names, value=app.run.name if app.run.name in names else None),
             compared: gr.update(choices=readable, value=readable[:_FIRST_COMPARED]),
         }
 
-    def on_compare(names: list[str] | None, profile: gr.OAuthProfile | None) -> str:
-        if not (names and authorized_user(profile)):
-            return ""
+    @functools.lru_cache(maxsize=8)
+    def compare(steps: tuple[tuple[str, int | None], ...], hub_problem: str | None) -> str:
+        """It may read from the Hub, so it is worked out again only when a run has moved or an outage has ended."""
         try:
-            return _comparison(api.compare([_checked(name) for name in names]))
+            return _comparison(api.compare([_checked(name) for name, _ in steps]))
         except (UserError, OSError) as error:
             return markup.error(error)
 
@@ -108,7 +108,7 @@ def build_runs_tab(app: AppState, tabs: gr.Tabs, tab: gr.Tab) -> None:
         try:
             app.open(child, who)  # on a Space this gives it a repo of its own, which outlasts a restart
         except UserError as error:
-            return on_select(profile) | {news: markup.note(f"“{new}” is on this disk.") + markup.error(error)}
+            return at_rest(markup.note(f"“{new}” is on this disk.") + markup.error(error))
         return at_rest() | {tabs: gr.Tabs(selected="train")}
 
     def ask(name: str | None, *, has_hub_too: bool) -> Changes:
@@ -149,24 +149,29 @@ def build_runs_tab(app: AppState, tabs: gr.Tabs, tab: gr.Tab) -> None:
             _delete(app, deletion)
         except (UserError, OSError) as error:
             return at_rest(markup.error(error))
-        return on_select(profile) | {news: markup.note(deletion.report)}
+        return at_rest(markup.note(deletion.report))
 
     def on_choose(name: str | None, question: Question | None) -> Any:
         """Takes back a question about another run. Other news stays: a deletion changes the choice too."""
         return at_rest() if question and question.run != (name or "").strip() else gr.skip()
 
-    comparing: dict[str, Any] = {"fn": on_compare, "inputs": compared, "outputs": comparison, **_SLOW}
-    tab.select(on_select, None, parts, **_SLOW).then(**comparing)
-    compared.input(**comparing, trigger_mode="always_last")
+    def on_select(profile: gr.OAuthProfile | None) -> None:
+        if authorized_user(profile):
+            app.run_list.expire()
+            compare.cache_clear()
+
+    again = keep_fresh(show, [listing, for_owner, chosen, compared, comparison], [compared], tab=tab)
+    tab.select(on_select, **DIRECT).then(**again)
+    compared.change(**again)
     chosen.change(on_choose, [chosen, asked], parts, trigger_mode="always_last", **DIRECT)
-    gr.on([fork_no.click, delete_no.click], lambda: at_rest(), None, parts, **DIRECT)
+    gr.on([tab.select, fork_no.click, delete_no.click], lambda: at_rest(), None, parts, **DIRECT)
     fork_button.click(lambda: at_rest() | {forking: gr.update(visible=True)}, None, parts, **DIRECT)
     waiting: dict[str, Any] = {"js": f"() => {markup.note('One moment…')!r}", "outputs": news}
-    open_button.click(None, **waiting).then(on_open, chosen, parts, **_SLOW)
-    gr.on([fork_yes.click, fork_name.submit], None, **waiting).then(on_fork, [chosen, fork_name], parts, **_SLOW)
-    delete_button.click(on_ask, chosen, parts, **_SLOW)
-    with_hub.input(on_tick, [chosen, with_hub], parts, trigger_mode="always_last", **_SLOW)
-    delete_yes.click(on_delete, [asked, with_hub], parts, **_SLOW).then(**comparing)
+    open_button.click(None, **waiting).then(on_open, chosen, parts, **CONCURRENT)
+    gr.on([fork_yes.click, fork_name.submit], None, **waiting).then(on_fork, [chosen, fork_name], parts, **CONCURRENT)
+    delete_button.click(on_ask, chosen, parts, **CONCURRENT)
+    with_hub.input(on_tick, [chosen, with_hub], parts, trigger_mode="always_last", **CONCURRENT)
+    delete_yes.click(on_delete, [asked, with_hub], parts, **CONCURRENT).then(**again)
 
 
 def _checked(name: str | None, *, is_repo_allowed: bool = True) -> str:
@@ -180,6 +185,7 @@ def _checked(name: str | None, *, is_repo_allowed: bool = True) -> str:
 def _delete(app: AppState, deletion: Deletion) -> None:
     offered = app.public_playground.run
     deletion.carry_out()
+    app.run_list.expire()
     if offered and offered.name == deletion.name:
         app.public_playground.close()
     if app.run.name == deletion.name:

@@ -2,7 +2,6 @@
 
 import threading
 from html import escape
-from typing import Any
 
 import gradio as gr
 
@@ -12,9 +11,9 @@ from nanogpt.store import checkpoint, scores
 from nanogpt.store.scores import Accuracy, TaskName, TaskScore
 from nanogpt.web import markup
 from nanogpt.web.access import authorized_user, require_authorized
+from nanogpt.web.refresh import CONCURRENT, Changes, keep_fresh
 from nanogpt.web.scoring import Scoring
 from nanogpt.web.state import AppState
-from nanogpt.web.train_tab import DIRECT, QUEUED
 
 _ASKS: dict[TaskName, str] = {
     "lambada": "Guess the last word of a passage.",
@@ -29,11 +28,11 @@ def build_score_tab(app: AppState, tab: gr.Tab) -> None:
     status = gr.HTML(elem_id="scoring")
     start = gr.Button("Score this run", variant="primary", visible=False)
     stop = gr.Button("Stop scoring", variant="stop", visible=False)
-    results, timer = gr.HTML(elem_id="scores"), gr.Timer(1, active=False)
+    results = gr.HTML(elem_id="scores")
     latest: Scoring | None = None
     starting = threading.Lock()
 
-    def show(profile: gr.OAuthProfile | None) -> tuple[Any, ...]:
+    def show(profile: gr.OAuthProfile | None) -> Changes:
         run, is_owner = app.run, authorized_user(profile) is not None
         is_running = is_owner and latest is not None and latest.is_running  # first: once it is not, the scores are in
         try:
@@ -52,28 +51,25 @@ def build_score_tab(app: AppState, tab: gr.Tab) -> None:
         else:
             news = markup.note("There is no model yet. Press Start on the Train tab first.")
         can_start = is_owner and current is not None and not is_running
-        return news, gr.update(visible=can_start), gr.update(visible=is_running), found, gr.Timer(active=is_running)
+        return {status: news, start: gr.update(visible=can_start), stop: gr.update(visible=is_running), results: found}
 
     @markup.toasting
-    def on_start(profile: gr.OAuthProfile | None) -> tuple[Any, ...]:
+    def on_start(profile: gr.OAuthProfile | None) -> None:
         nonlocal latest
         require_authorized(profile)
         with starting:
             if checkpoint.folders(app.run.files) and not (latest and latest.is_running):
                 latest = Scoring(app.run)
-        return show(profile)
 
     @markup.toasting
-    def on_stop(profile: gr.OAuthProfile | None) -> tuple[Any, ...]:
+    def on_stop(profile: gr.OAuthProfile | None) -> None:
         require_authorized(profile)
         if latest:
             latest.stop()
-        return show(profile)
 
-    parts = [status, start, stop, results, timer]
-    gr.on([tab.select, timer.tick], show, None, parts, **DIRECT)
-    start.click(on_start, None, parts, concurrency_limit=None, **QUEUED)  # Gradio toasts only for a queued event
-    stop.click(on_stop, None, parts, concurrency_limit=None, **QUEUED)
+    again = keep_fresh(show, [status, start, stop, results], tab=tab)
+    start.click(on_start, **CONCURRENT).then(**again)
+    stop.click(on_stop, **CONCURRENT).then(**again)
 
 
 def _outcome(scoring: Scoring) -> str:

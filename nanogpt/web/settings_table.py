@@ -4,7 +4,7 @@ import gradio as gr
 
 from nanogpt.config.settings import Settings
 from nanogpt.web import markup
-from nanogpt.web.train_tab import DIRECT
+from nanogpt.web.refresh import DIRECT
 
 
 def build_settings_table() -> None:

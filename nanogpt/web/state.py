@@ -27,6 +27,7 @@ from nanogpt.web import access
 from nanogpt.web.hub_sync import HubSync
 from nanogpt.web.public_playground import PublicPlayground
 from nanogpt.web.relay import Relay
+from nanogpt.web.run_list import RunList
 from nanogpt.web.timing import SpentTime
 
 PROBE_SECONDS = 5  # the page waits for this check of the default data
@@ -54,6 +55,7 @@ class AppState:
         self.doctor: Doctor | None = None  # the latest check
         self.driver: Driver | None = None
         self.spent = SpentTime()
+        self.run_list = RunList()
         self.notices: list[str] = []  # from the creation of the selected run, until it is started
         self.reopen_problem: str | None = None  # why the run last trained is not the selected one
         self._is_chosen = False  # by a user, since the launch

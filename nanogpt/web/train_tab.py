@@ -2,7 +2,6 @@
 
 import json
 import secrets
-import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import fields
 from datetime import datetime
@@ -17,14 +16,11 @@ from nanogpt.web import train_more
 from nanogpt.web.access import authorized_user, is_space, require_authorized
 from nanogpt.web.markup import toasting
 from nanogpt.web.new_run_form import ASSISTANT, SCRATCH
+from nanogpt.web.refresh import CONCURRENT, DIRECT, QUEUED, Changes, keep_fresh
 from nanogpt.web.state import AppState, Driver
 from nanogpt.web.timing import zone_named
 from nanogpt.web.view import View, view
 
-# These events skip the queue, so that other visitors cannot delay them, and are not listed in the API.
-# Gradio shows no toast for their errors, so an event that a user can get wrong is queued.
-DIRECT: dict[str, Any] = {"queue": False, "show_progress": "hidden", "api_visibility": "private"}
-QUEUED: dict[str, Any] = DIRECT | {"queue": True}
 _SAMPLE, _FINEWEB = "The built-in sample", "Try FineWeb-Edu again"
 _STEPS = "Each request ends with a checkpoint. Until you set this, it is a minute of steps, and the first is shorter."
 
@@ -80,7 +76,7 @@ def build_train_tab(app: AppState, page: gr.Blocks) -> dict[str, gr.Button]:
         buttons=["copy"],
         elem_id="report",
     )
-    ticket, shown, slider_state, tab, zone = (gr.Textbox(visible=False) for _ in range(5))
+    ticket, slider_state, tab, zone = (gr.Textbox(visible=False) for _ in range(4))
 
     updates: dict[str, tuple[Any, Callable[[Any], Any]]] = {  # for each field of a View
         "summary": (summary, str),
@@ -103,20 +99,13 @@ def build_train_tab(app: AppState, page: gr.Blocks) -> dict[str, gr.Button]:
     }
     assert list(updates) == [field.name for field in fields(View)]
 
-    def refresh(
-        checksums: str | None, tab_id: str | None, zone_name: str | None, profile: gr.OAuthProfile | None
-    ) -> list[Any]:
-        """Sends only what has changed since this tab's last `checksums`, and a ticket if its Start has stalled."""
+    def show(profile: gr.OAuthProfile | None, tab_id: str | None, zone_name: str | None) -> Changes:
+        """With a ticket, if this tab's Start has stalled."""
         who, clock = authorized_user(profile), datetime.now(zone_named(zone_name))
         is_driver = app.driver == (who, tab_id or "")
         now = view(app, is_authorized=who is not None, is_driver=is_driver, now=clock)
-        new = [str(zlib.crc32(json.dumps(getattr(now, name)).encode())) for name in updates]
-        old = dict(enumerate((checksums or "").split()))
-        changed = [
-            gr.skip() if old.get(index) == new[index] else update(getattr(now, name))
-            for index, (name, (_, update)) in enumerate(updates.items())
-        ]
-        return [*changed, " ".join(new), pick_up() if is_driver and app.waits_for_tab else gr.skip()]
+        shown = {part: update(getattr(now, name)) for name, (part, update) in updates.items()}
+        return shown | ({ticket: pick_up()} if is_driver and app.waits_for_tab else {})
 
     def pick_up() -> Any:
         """The tab may hold this ticket already, and have failed to use it. A suffix makes it a change all the same."""
@@ -172,18 +161,15 @@ def build_train_tab(app: AppState, page: gr.Blocks) -> dict[str, gr.Button]:
 
         return on_keep
 
-    outputs = [*(component for component, _ in updates.values()), shown, ticket]
-    refreshing = {"inputs": [shown, tab, zone], "outputs": outputs, **DIRECT}
+    again = keep_fresh(show, [*(part for part, _ in updates.values()), ticket], [tab, zone])
     loaded, timer = page.load(None, None, [tab, zone], js="() => nanogpt.browser()"), gr.Timer(1)
-    loaded.then(on_load, tab, ticket, **DIRECT).then(refresh, **refreshing)
-    timer.tick(refresh, **refreshing)
+    loaded.then(on_load, tab, ticket, **DIRECT).then(**again)
     gr.on([timer.tick, slider_state.change], None, slider_state, slider, js="(state) => nanogpt.slider(state)")
-    starting: dict[str, Any] = {"outputs": ticket, "concurrency_limit": None, **QUEUED}
-    start.click(on_start, [data, tab], **starting).then(refresh, **refreshing)
-    more.click(on_more, [amount, tab], **starting).then(refresh, **refreshing)
-    check.click(on_check, tab, **starting).then(refresh, **refreshing)
-    ticket.change(on_ticket, ticket, ticket, trigger_mode="multiple", concurrency_limit=None, **QUEUED)
-    stop.click(on_stop, **DIRECT).then(refresh, **refreshing)
+    start.click(on_start, [data, tab], ticket, **CONCURRENT).then(**again)
+    more.click(on_more, [amount, tab], ticket, **CONCURRENT).then(**again)
+    check.click(on_check, tab, ticket, **CONCURRENT).then(**again)
+    ticket.change(on_ticket, ticket, ticket, trigger_mode="multiple", **CONCURRENT)
+    stop.click(on_stop, **DIRECT).then(**again)
     # Gradio would check the value against the slider's first range, which follows the measured speed.
     send_steps.click(on_slide, slider, preprocess=False, trigger_mode="always_last", **DIRECT)
     keep_local.click(keeping("local"), **QUEUED)

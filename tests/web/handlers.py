@@ -1,5 +1,7 @@
 """A tab's event handlers, called in this process as Gradio would call them."""
 
+import inspect
+
 import pytest
 
 from nanogpt.runner.backend import Backend
@@ -16,7 +18,18 @@ class Page:
         with pytest.MonkeyPatch.context() as patch:
             patch.delenv("SPACE_ID")  # the button that signs in needs the platform
             self.app = AppState(Backend())
-            self._handlers = [event.fn for event in build_page(self.app).fns.values() if event.fn]
+            self.events = [event for event in build_page(self.app).fns.values() if event.fn]
+        self.refreshes = [event for event in self.events if event.fn.__module__ == "nanogpt.web.refresh"]
+        self._handlers = [event.fn for event in self.events]
+        self._handlers += [inspect.getclosurevars(event.fn).nonlocals["show"] for event in self.refreshes]
+
+    def shown(self, module, *arguments):
+        """What a tab's refresh would show, by each part's id or else its label."""
+        parts = self.handler(module, "show")(*arguments)
+        return {
+            part.elem_id or getattr(part, "label", None) or getattr(part, "value", None): value
+            for part, value in parts.items()
+        }
 
     def handler(self, module, name):
         return next(fn for fn in self._handlers if (fn.__module__, fn.__name__) == (f"nanogpt.web.{module}", name))

@@ -41,10 +41,11 @@ def test_the_page_outlasts_two_outages_and_shows_a_visitor_one_run(browser, laun
     expect(stranger.locator("#runs")).to_contain_text("default")
     http, config = visitor(space, None), httpx.get(f"{space.url}/config").json()
     seen = stranger.content() + json.dumps([config, space.status()]) + http.get("/gradio_api/info").text
-    for event in (event for event in config["dependencies"] if event["backend_fn"] and len(event["inputs"]) < 2):
+    for event in (event for event in config["dependencies"] if event["backend_fn"]):
         seen += call(http, event["id"], [None] * len(event["inputs"]))
     compare = next(c["id"] for c in config["components"] if c["props"].get("label") == "Compare")
-    seen += call(http, next(e["id"] for e in config["dependencies"] if e["inputs"] == [compare]), [["hidden-run"]])
+    runs = next(event for event in config["dependencies"] if compare in event["inputs"])
+    seen += call(http, runs["id"], [["hidden-run"], *[None] * (len(runs["inputs"]) - 1)])
     assert [secret for secret in ("hidden-run", "hidden-repo", str(tmp_path)) if secret in seen] == []
     assert space.status().keys() == Status.model_fields.keys()
     assert space.client(token).predict(api_name="/status")["hub_repo"] == REPO

@@ -73,8 +73,8 @@ def page(browser, space, hub, monkeypatch):
 
 def after_refreshes(page, count=2):
     for _ in range(count):
-        with page.expect_response(lambda reply: re.search(r'"(\d+ ){10}', reply.request.post_data or "")):
-            pass  # only a refresh sends that many checksums
+        with page.expect_response(lambda reply: re.search(r'("\d+",){10}', reply.request.post_data or "")):
+            pass  # only the Train tab's refresh sends that many checksums
 
 
 def test_the_refresh_leaves_an_edit_alone_and_the_box_ends_as_the_server_has_it(browser, space, page):

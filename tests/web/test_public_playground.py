@@ -88,7 +88,7 @@ def test_it_grants_nothing_else(opened):
     ):
         with pytest.raises(gr.Error, match="may do that"):
             opened.handler(module, name)(*inputs, VISITOR)
-    assert opened.handler("runs_tab", "on_compare")(["default"], VISITOR) == ""
+    assert "comparison" not in opened.shown("runs_tab", VISITOR, ["default"])
     assert opened.handler("downloads", "show")(None, VISITOR)[2] == ""
 
 

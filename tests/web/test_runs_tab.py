@@ -37,10 +37,20 @@ def question_in(changes):
 
 
 def test_a_visitor_sees_the_selected_run_alone_and_no_private_repo(page):
-    table = shown(page.handler("runs_tab", "on_select")(VISITOR))
+    table = shown(page.shown("runs_tab", VISITOR, ["old"]))
     assert "9 of 9" in table
     assert "old" not in table
     assert "owner/" not in table
+
+
+def test_the_table_and_the_comparison_follow_training_without_asking_the_hub(page, hub):
+    before = page.shown("runs_tab", OWNER, ["first"])
+    trained("first", more=1)
+    hub.calls.clear()
+    after = page.shown("runs_tab", OWNER, ["first"])
+    assert "10 of 10" in after["runs"] and "owner/nanogpt-old" in after["runs"]
+    assert after["comparison"] != before["comparison"]
+    assert not hub.calls
 
 
 def test_a_run_that_changed_since_the_question_is_asked_about_again(page):

@@ -42,7 +42,7 @@ def test_a_difference_counts_only_if_the_intervals_are_apart(measured, words):
 def test_each_bar_has_its_interval_and_chance_and_old_scores_say_so(page):
     record = trained("default", steps=4, until=2).record
     scores.add(Run("default").path, record, {"blimp": score(0.6, 0.8)})
-    results = page.handler("score_tab", "show")(VISITOR)[3]
+    results = page.shown("score_tab", VISITOR)["scores"]
     assert re.findall(r'<line x1="([\d.]+)%" x2="([\d.]+)%" y1="11"', results) == [
         ("50.20", "69.06"),  # Wilson's intervals for 60 and 80 of 100
         ("71.12", "86.66"),
@@ -50,22 +50,22 @@ def test_each_bar_has_its_interval_and_chance_and_old_scores_say_so(page):
     assert results.count('class="chance" x1="50.00%"') == 2
     assert "the run is now" not in results
     trained("default")
-    assert "These are of step 2, and the run is now at step 4" in page.handler("score_tab", "show")(OWNER)[3]
+    assert "These are of step 2, and the run is now at step 4" in page.shown("score_tab", OWNER)["scores"]
 
 
 def test_there_is_no_button_without_a_model_or_for_a_visitor(page):
-    show = page.handler("score_tab", "show")
-    assert not show(OWNER)[1]["visible"]
+    assert not page.shown("score_tab", OWNER)["Score this run"]["visible"]
     trained("default", steps=1)
-    assert show(OWNER)[1]["visible"]
-    assert not show(VISITOR)[1]["visible"]
+    assert page.shown("score_tab", OWNER)["Score this run"]["visible"]
+    assert not page.shown("score_tab", VISITOR)["Score this run"]["visible"]
 
 
 def test_scoring_shows_progress_after_a_reload_and_can_be_stopped(page):
     before = trained("default", steps=1).digests
     page.handler("score_tab", "on_start")(OWNER)
-    assert "<progress" in page.handler("score_tab", "show")(OWNER)[0]
-    status, start, *_ = page.handler("score_tab", "on_stop")(OWNER)
+    assert "<progress" in page.shown("score_tab", OWNER)["scoring"]
+    page.handler("score_tab", "on_stop")(OWNER)
+    status, start, *_ = page.shown("score_tab", OWNER).values()
     assert "Scoring was stopped" in status
     assert start["visible"]
     assert latest("default").digests == before
@@ -76,4 +76,4 @@ def test_a_failure_is_shown_with_its_cause(page, monkeypatch):
     trained("default", steps=1)
     monkeypatch.setattr(scoring, "partial", lambda *_: jobs.refuse)
     page.handler("score_tab", "on_start")(OWNER)
-    wait_until(lambda: "Scoring failed. Not that." in page.handler("score_tab", "show")(OWNER)[0], 600)
+    wait_until(lambda: "Scoring failed. Not that." in page.shown("score_tab", OWNER)["scoring"], 600)
