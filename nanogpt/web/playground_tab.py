@@ -66,18 +66,20 @@ def build_playground_tab(app: AppState, tab: gr.Tab) -> None:
     build_switch(app, tab, for_visitors.limits)
     controls = [weights, tokens, temperature, top_k, top_p, seed]
 
-    def served(profile: gr.OAuthProfile | None) -> tuple[Run, Service]:
+    def served(profile: gr.OAuthProfile | None, wanted: str | None = None) -> tuple[Run, Service]:
         if authorized_user(profile):
             if not checkpoint.folders(app.run.files):
                 raise UserError("There is no model yet. Press Start on the Train tab first.")
             return app.run, for_owner
-        if run := app.public_playground.run:
-            return run, for_visitors
-        raise UserError(CLOSED)
+        if (run := app.public_playground.run) is None:
+            raise UserError(CLOSED)
+        if wanted not in (None, _mode_of(run)):  # continuing raw text brings out an assistant's training data
+            raise UserError(f"“{wanted}” is not open to visitors for this model.")
+        return run, for_visitors
 
     @markup.toasting
     def on_generate(profile: gr.OAuthProfile | None, text: str, which: str, *sampling: Any) -> Iterator[str]:
-        run, service = served(profile)
+        run, service = served(profile, CONTINUE)
         text, options = _checked(prompt, text, service.limits), _options(service.limits, *sampling)
         job = partial(playground_jobs.generate, run, text, options, best=which == "Best")
         with service.answering(run) as stream, closing(stream(job)) as pieces:
@@ -94,7 +96,7 @@ def build_playground_tab(app: AppState, tab: gr.Tab) -> None:
         which: str,
         *sampling: Any,
     ) -> Iterator[tuple[Any, ...]]:
-        run, service = served(profile)
+        run, service = served(profile, CHAT)
         text, options = _checked(message, text, service.limits), _options(service.limits, *sampling)
         if not text.strip():
             raise UserError("Type a message first.")

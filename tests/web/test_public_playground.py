@@ -1,3 +1,4 @@
+import json
 import shutil
 from contextlib import nullcontext
 from types import SimpleNamespace
@@ -76,6 +77,21 @@ def test_visitors_get_the_opened_run_whichever_the_owner_looks_at(opened):
     trained("private", steps=2, seed=1)
     opened.app.select(Run("private"))
     assert generate(opened, VISITOR) == expected != generate(opened, OWNER)
+
+
+def test_a_visitor_may_chat_with_an_assistant_but_not_have_it_continue_raw_text(page, tmp_path):
+    rows = ({"question": f"Is {number} fine?", "answer": "Yes."} for number in range(60))
+    (tmp_path / "pairs.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    trained("base", steps=1, context=64)
+    trained("assistant", steps=1, context=64, init_from="base", data=str(tmp_path / "pairs.jsonl"))
+    page.app.public_playground.open(Run("assistant"))
+    turns = []
+    list(page.handler("playground_tab", "on_send")(VISITOR, "Is 1 fine?", turns, "", False, "Latest", 5, 1, 0, 1, 0))
+    assert [turn.run for turn in turns] == ["assistant"]
+    with pytest.raises(gr.Error, match="not open to visitors"):
+        generate(page, VISITOR)
+    page.app.select(Run("assistant"))
+    assert generate(page, OWNER)
 
 
 def test_it_grants_nothing_else(opened):
