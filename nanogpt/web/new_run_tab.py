@@ -7,7 +7,7 @@ from typing import Any
 
 import gradio as gr
 
-from nanogpt import units
+from nanogpt import api, units
 from nanogpt.api import Run
 from nanogpt.config.presets import PRESETS
 from nanogpt.config.settings import Overrides
@@ -78,10 +78,13 @@ def build_new_run_tab(app: AppState, tabs: gr.Tabs, shortcuts: Mapping[str, gr.B
 
     def read(form: f.Form) -> tuple[Run, Overrides, list[Path]]:
         run = Run(form.run_name())
-        if checkpoint.folders(run.files):
+        others = api.list_runs().runs  # creating it would download the Hub's run, and record the refusal there
+        if checkpoint.folders(run.files) or any(other.run == run.name for other in others):
             raise UserError(f"There is a run called {run.name} already. Choose another name, or open it under Runs.")
         with app.working():
             overrides, uploads = form.overrides(), form.uploads()
+            if taken := next((each for each in others if each.hub_repo == overrides.get("hub", "")), None):
+                raise UserError(f"{taken.hub_repo} holds the run {taken.run} already. Choose another repo.")
             if form.is_assistant:
                 f.require_conversations(overrides, uploads)
         return run, overrides, uploads

@@ -4,6 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 from nanogpt import Run
+from nanogpt.web.new_run_form import BUILT_IN, SCRATCH, Form
 from tests.loopback.space import HOSTED
 from tests.runs import latest, trained, weights
 from tests.web.handlers import OWNER, VISITOR, Page
@@ -71,6 +72,15 @@ def test_deleting_the_run_that_visitors_try_closes_the_playground(page, hub):
     page.handler("runs_tab", "on_delete")(question_in(page.handler("runs_tab", "on_ask")("first", OWNER)), False, OWNER)
     assert "playground/owner/space" not in hub.model("owner/nanogpt-first").files
     assert page.app.run.name == "default"
+
+
+@pytest.mark.parametrize("fields", [{"name": "old"}, {"name": "fresh", "more": "hub=owner/nanogpt-old"}])
+def test_a_create_that_is_refused_leaves_the_run_in_its_way_alone(page, home, fields):
+    form = dict.fromkeys(Form._fields) | {"goal": SCRATCH, "source": BUILT_IN, "budget": "1m", "preset": "tiny"}
+    assert "note error" in page.handler("new_run_tab", "on_create")(OWNER, *Form(**form | fields))[0]
+    assert not (home / fields["name"]).exists()
+    page.handler("runs_tab", "on_open")("old", OWNER)
+    assert "note error" not in page.shown("train_tab", OWNER, "", "")["summary"]
 
 
 def pick(page, name):
