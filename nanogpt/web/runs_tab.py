@@ -185,7 +185,7 @@ def _checked(name: str | None, *, is_repo_allowed: bool = True) -> str:
 def _delete(app: AppState, deletion: Deletion) -> None:
     offered = app.public_playground.run
     deletion.carry_out()
-    app.run_list.expire()
+    app.note_deletion(deletion.name)
     if offered and offered.name == deletion.name:
         app.public_playground.close()
     if app.run.name == deletion.name:

@@ -32,6 +32,7 @@ from nanogpt.web.timing import SpentTime
 
 PROBE_SECONDS = 5  # the page waits for this check of the default data
 SYNC_WAIT_SECONDS = 15  # a click waits this long for an exchange with the Hub to end
+_KNOWN_TO_HUB = {"state", "step", "total_steps", "tokens", "val_bits_per_byte", "hub_repo", "hub_step"}
 _TAB_LEFT = "Paused, because the tab that pressed Start was closed or offline."
 _CALLER_LEFT = "Paused, because the program that started it stopped calling."
 
@@ -60,6 +61,7 @@ class AppState:
         self.reopen_problem: str | None = None  # why the run last trained is not the selected one
         self._is_chosen = False  # by a user, since the launch
         self._no_default_data: str | None = None
+        self._seen: set[str] = set()  # runs that have been on the disk since the launch
         # A forked worker inherits every lock that a thread holds, so nothing heavy may run beside a Start.
         self._working = threading.Lock()
         self.hub_sync = HubSync(self.default_run, self._working, self._reopen)
@@ -203,8 +205,27 @@ class AppState:
     def status(self, run: Run) -> Status:
         """A run that the Hub may hold is never called new."""
         facts = run.status()
-        is_unknown = facts.state == "new" and self.hub_sync.fetch_problem(run)
-        return facts.model_copy(update={"state": "failed"}) if is_unknown else facts
+        if facts.state != "new":
+            self._seen.add(run.name)
+        elif self.hub_sync.fetch_problem(run):
+            return facts.model_copy(update={"state": "failed"})
+        elif run.name in self._seen:
+            return self._after_deletion(run)
+        return facts
+
+    def note_deletion(self, name: str) -> None:
+        self._seen.add(name)
+        self.run_list.expire()
+
+    def _after_deletion(self, run: Run) -> Status:
+        """What Start would find on the Hub. It has no `checkpoint`."""
+        request = self.request_defaults(run, "")
+        if not (repo := request["overrides"].get("hub", request["default_hub"])):
+            return Status(run=run.name)
+        listing = self.run_list.read()
+        if kept := next((each for each in listing.runs if each.hub_repo == repo), None):
+            return Status(run=run.name, live_step=kept.step, **kept.model_dump(include=_KNOWN_TO_HUB))
+        return Status(run=run.name, state="failed", hub_repo=repo) if listing.hub_problem else Status(run=run.name)
 
     def probe_default_data(self) -> None:
         if self._needs_default_data:
@@ -221,7 +242,7 @@ class AppState:
             self.run.path == self.default_run.path
             and "data" not in self.defaults
             and not checkpoint.folders(self.run.files)
-            and not self.hub_sync.fetch_problem(self.run)
+            and self.status(self.run).state in ("new", "running")
         )
 
     @property

@@ -102,7 +102,7 @@ def _view(app: AppState, now: datetime, *, is_authorized: bool, is_driver: bool)
         if is_authorized
         else [markup.note(_WATCHING)]
     )
-    offers_more = is_authorized and facts.state == "finished" and not is_busy
+    offers_more = is_authorized and facts.state == "finished" and record is not None and not is_busy
     is_done = facts.state == "finished" and record is not None and not _start_would_act(app, record, facts)
     log = reworded(run.log_tail(6000)) if is_authorized else ""
     return View(
@@ -162,6 +162,9 @@ def _headline(
         return "waiting", _WAITING
     if state == "running":
         return state, _doing(app) if is_authorized else "Training."
+    if is_authorized and facts.hub_repo and not facts.checkpoint:
+        held = "may still hold it" if facts.hub_step is None else f"still holds step {facts.hub_step:,}"
+        return state, f"It was deleted from this disk, but {facts.hub_repo} {held}. Start fetches it from there."
     if plan and state == "new":
         return state, _invitation(app, plan, is_authorized=is_authorized)
     if activity and state == "out_of_quota":

@@ -67,6 +67,19 @@ def test_a_tick_that_was_not_asked_about_deletes_no_repo(page, hub):
     assert ("model", "owner/nanogpt-first") in hub.repos
 
 
+@pytest.mark.parametrize(("with_hub", "state", "step"), [(False, "paused", 2), (True, "new", 0)])
+def test_a_deleted_default_is_new_only_if_start_would_begin_anew(page, with_hub, state, step):
+    trained("default", steps=9, until=2, hub="owner/nanogpt-default")
+    question = question_in(page.handler("runs_tab", "on_tick")("default", with_hub, OWNER))
+    page.handler("runs_tab", "on_delete")(question, with_hub, OWNER)
+    page.app.select(Run("default"))
+    facts, parts = page.app.status(page.app.run), page.shown("train_tab", OWNER, "", "")
+    assert (facts.state, facts.step) == (state, step)
+    assert f'"badge {state}"' in parts["summary"]
+    assert parts["welcome"]["visible"] == with_hub
+    assert "owner/nanogpt" not in str(page.shown("train_tab", VISITOR, "", ""))
+
+
 def test_deleting_the_run_that_visitors_try_closes_the_playground(page, hub):
     page.app.public_playground.open(Run("first"))
     page.handler("runs_tab", "on_delete")(question_in(page.handler("runs_tab", "on_ask")("first", OWNER)), False, OWNER)
