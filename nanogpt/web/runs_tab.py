@@ -204,6 +204,8 @@ def _shown_to_visitors(run: Run) -> list[Summary]:
 def _table(runs: list[Summary]) -> str:
     if not runs:
         return markup.note("No runs yet. Press Start, or make one under New run.")
+    paused = {"state": "paused"}  # a quota is the account's, and no state of a run
+    runs = [run.model_copy(update=paused) if run.state == "out_of_quota" else run for run in runs]
     return markup.table(LIST_HEADER, map(list_row, runs))
 
 

@@ -28,7 +28,7 @@ from nanogpt.web.hub_sync import HubSync
 from nanogpt.web.public_playground import PublicPlayground
 from nanogpt.web.relay import Relay
 from nanogpt.web.run_list import RunList
-from nanogpt.web.timing import SpentTime
+from nanogpt.web.timing import Quotas, SpentTime
 
 PROBE_SECONDS = 5  # the page waits for this check of the default data
 SYNC_WAIT_SECONDS = 15  # a click waits this long for an exchange with the Hub to end
@@ -56,6 +56,7 @@ class AppState:
         self.doctor: Doctor | None = None  # the latest check
         self.driver: Driver | None = None
         self.spent = SpentTime()
+        self.quotas = Quotas()
         self.run_list = RunList()
         self.notices: list[str] = []  # from the creation of the selected run, until it is started
         self.reopen_problem: str | None = None  # why the run last trained is not the selected one
@@ -86,6 +87,7 @@ class AppState:
         events = run.events(self.backend, self.controls, **request)
         explain_pause = partial(run.files.live.request_stop, _CALLER_LEFT if tab is None else _TAB_LEFT)
         relay = self._begin_relay(events, self.controls, Driver(who, tab), explain_pause)
+        self.quotas.started_by[run.name] = who
         self._show(run)
         self.hub_sync.watch(run.files)
         return relay

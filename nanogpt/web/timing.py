@@ -6,7 +6,7 @@ from datetime import UTC, datetime, tzinfo
 from zoneinfo import ZoneInfo
 
 from nanogpt import units
-from nanogpt.store import metrics
+from nanogpt.store import checkpoint, metrics
 from nanogpt.store.live import Activity
 from nanogpt.store.record import Record
 from nanogpt.store.run import RunFolder
@@ -30,6 +30,23 @@ class SpentTime:
         if activity and activity == run.live.activity.read():  # or else it may count that chunk too
             self._highest[record.id] = max(self._highest.get(record.id, 0), activity.run_seconds + chunk)
         return max(self._highest.get(record.id, 0), record.held_seconds)
+
+
+class Quotas:
+    """A quota is an account's, so what the last Start of that account found holds for every run."""
+
+    def __init__(self) -> None:
+        self.started_by: dict[str, str] = {}  # by the run's name; a Start before the launch counts as anyone's
+        self._latest: dict[str, Activity] = {}  # by account; it outlasts the run's next activity, and its deletion
+
+    def refusal(self, who: str) -> Activity | None:
+        """The ending of their last Start that asked for a GPU, if it ran out of quota."""
+        runs = (run for run in checkpoint.local_runs() if self.started_by.get(run.name, who) == who)
+        found = (*(run.live.activity.read() for run in runs), self._latest.get(who))
+        if not (telling := [each for each in found if each and (each.state == "out_of_quota" or each.start_seconds)]):
+            return None
+        latest = self._latest[who] = max(telling, key=lambda each: each.written_at or 0)
+        return latest if latest.state == "out_of_quota" else None
 
 
 def live_step_seconds(run: RunFolder, record: Record, live_step: int) -> float | None:
@@ -76,6 +93,10 @@ def clock_time(moment: float, now: datetime) -> str:
 def quota_returns(activity: Activity) -> float | None:
     """In Unix time, rounded up to a minute. Where the scheduler did not say, it is a day at the latest."""
     return activity.written_at and 60 * math.ceil((activity.written_at + min(activity.wait or _DAY, 30 * _DAY)) / 60)
+
+
+def is_out_of_quota(refusal: Activity | None, now: datetime) -> bool:
+    return refusal is not None and now.timestamp() < (quota_returns(refusal) or math.inf)
 
 
 def come_back(activity: Activity, now: datetime) -> str:

@@ -103,7 +103,7 @@ def build_train_tab(app: AppState, page: gr.Blocks) -> dict[str, gr.Button]:
         """With a ticket, if this tab's Start has stalled."""
         who, clock = authorized_user(profile), datetime.now(zone_named(zone_name))
         is_driver = app.driver == (who, tab_id or "")
-        now = view(app, is_authorized=who is not None, is_driver=is_driver, now=clock)
+        now = view(app, is_authorized=who is not None, who=who or "", is_driver=is_driver, now=clock)
         shown = {part: update(getattr(now, name)) for name, (part, update) in updates.items()}
         return shown | ({ticket: pick_up()} if is_driver and app.waits_for_tab else {})
 

@@ -1,7 +1,6 @@
 """What the Train tab shows, worked out from the run's folder."""
 
 import functools
-import math
 import re
 import threading
 from dataclasses import dataclass
@@ -28,7 +27,6 @@ from nanogpt.web.wording import for_page, reworded
 
 _SENTENCES = {
     "paused": "Paused. Start goes on from the last checkpoint.",
-    "out_of_quota": "Paused until there is GPU quota again.",
     "finished": "Finished.",
     "failed": "Stopped by an error.",
 }
@@ -68,19 +66,21 @@ def history_of(run: RunFolder) -> tuple[dict[str, list[Point]], list[tuple[int, 
         return history.curves, history.samples
 
 
-def view(app: AppState, *, is_authorized: bool, is_driver: bool = False, now: datetime | None = None) -> View:
+def view(
+    app: AppState, *, is_authorized: bool, who: str = "", is_driver: bool = False, now: datetime | None = None
+) -> View:
     """Visitors who may not train see the state and the curves, and no path, private repo or text from the data.
 
-    `now` is in the viewer's time zone.
+    `who` is the viewer's account, and `now` is in their time zone.
     """
     try:
-        return _view(app, now or datetime.now(UTC), is_authorized=is_authorized, is_driver=is_driver)
+        return _view(app, who, now or datetime.now(UTC), is_authorized=is_authorized, is_driver=is_driver)
     except (UserError, OSError) as error:  # such as a run of a newer format; the other tabs must still work
         sentence = for_page(explain(error)) if is_authorized else _SENTENCES["failed"]
         return View(markup.headline(app.run.name, "failed", sentence))
 
 
-def _view(app: AppState, now: datetime, *, is_authorized: bool, is_driver: bool) -> View:
+def _view(app: AppState, who: str, now: datetime, *, is_authorized: bool, is_driver: bool) -> View:
     run = app.run.files
     facts, current, note = app.status(app.run), checkpoint.latest(run), run.live.hub.read()
     facts = facts if is_authorized else for_visitors(run, facts)
@@ -96,12 +96,16 @@ def _view(app: AppState, now: datetime, *, is_authorized: bool, is_driver: bool)
     wasteful = app.backend.advice(steps, cost, steps_left)
     samples = (markup.quote(f"What it wrote at step {step:,}", text) for step, text in reversed(texts))
     activity, spent = run.live.activity.read(), app.spent.of(run, record, is_running=is_running) if record else 0
-    state, sentence = _headline(app, facts, plan, activity, now, is_authorized=is_authorized)
+    refusal = app.quotas.refusal(who) if is_authorized else None
+    state, sentence = _headline(app, facts, plan, activity, refusal, now, is_authorized=is_authorized)
     notes = (
         _start_notes(app, facts, activity, is_driver=is_driver) + _notes(app, record, note)
         if is_authorized
         else [markup.note(_WATCHING)]
     )
+    if refusal and timing.is_out_of_quota(refusal, now) and state not in ("out_of_quota", "running"):
+        when = timing.clock_time(timing.quota_returns(refusal) or now.timestamp(), now)
+        notes.append(markup.note(f"Your GPU quota, which all your runs share, is used up until {when}.", "warning"))
     offers_more = is_authorized and facts.state == "finished" and record is not None and not is_busy
     is_done = facts.state == "finished" and record is not None and not _start_would_act(app, record, facts)
     log = reworded(run.log_tail(6000)) if is_authorized else ""
@@ -154,7 +158,14 @@ def _estimate(app: AppState, record: Record | None) -> tuple[Cost, int, Plan | N
 
 
 def _headline(
-    app: AppState, facts: Status, plan: Plan | None, activity: Activity | None, now: datetime, *, is_authorized: bool
+    app: AppState,
+    facts: Status,
+    plan: Plan | None,
+    activity: Activity | None,
+    refusal: Activity | None,
+    now: datetime,
+    *,
+    is_authorized: bool,
 ) -> tuple[str, str]:
     """The badge, and the sentence under it."""
     state = facts.state
@@ -167,9 +178,10 @@ def _headline(
         return state, f"It was deleted from this disk, but {facts.hub_repo} {held}. Start fetches it from there."
     if plan and state == "new":
         return state, _invitation(app, plan, is_authorized=is_authorized)
-    if activity and state == "out_of_quota":
-        state = "paused" if now.timestamp() >= (timing.quota_returns(activity) or math.inf) else state
-        return state, for_page(timing.come_back(activity, now)) if is_authorized else _SENTENCES[state]
+    if state == "out_of_quota":
+        if refusal is None or refusal != activity:  # another account's quota, or a later Start knows better
+            return "paused", _SENTENCES["paused"]
+        return state if timing.is_out_of_quota(refusal, now) else "paused", for_page(timing.come_back(refusal, now))
     if is_authorized and activity and (state, activity.state) == ("paused", "running"):
         return state, f"The last Start was cut off, as by a restart or a crash. Start goes on from step {facts.step:,}."
     is_told = is_authorized and activity and activity.state == state

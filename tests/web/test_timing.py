@@ -7,6 +7,7 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
+from nanogpt import Run
 from nanogpt.runner.backend import Backend
 from nanogpt.store import live, lock, metrics
 from nanogpt.store.live import Activity, ChunkReport
@@ -44,6 +45,25 @@ def test_when_to_come_back_is_a_time_on_the_viewers_clock_and_ages(minutes_later
 def test_a_run_is_no_longer_out_of_quota_once_that_is_due_back():
     assert "out of quota</span>" in summary_after_quota(70, timedelta(minutes=1))
     assert "paused</span>" in summary_after_quota(70, timedelta(minutes=2))
+
+
+def test_a_quota_is_its_accounts_on_every_run_and_nobody_elses():
+    trained("other", steps=9, until=0)
+    summary_after_quota(3600, timedelta())
+    app = AppState(Backend())
+    app.quotas.started_by["default"] = "ann"
+
+    def is_told_to_wait(who, run):
+        app.select(Run(run))
+        summary = view(app, is_authorized=True, who=who, now=EVENING).summary
+        assert ("quota" in summary) == ("21:00 UTC" in summary)
+        return "quota" in summary
+
+    assert is_told_to_wait("ann", "default") and is_told_to_wait("ann", "other")
+    assert not is_told_to_wait("bob", "default") and not is_told_to_wait("bob", "other")
+    granted = Activity(state="paused", message="Stopped.", written_at=EVENING.timestamp() + 1, start_seconds=5)
+    RunFolder.named("other").live.activity.write(granted)
+    assert not is_told_to_wait("ann", "default")
 
 
 def test_a_wait_that_the_scheduler_did_not_give_is_a_day_at_most():
