@@ -17,6 +17,10 @@ from nanogpt.web.state import AppState
 from nanogpt.web.train_tab import build_train_tab
 
 _UPLOAD_LIFE = 6 * 3600  # seconds; a run keeps its own copy
+_SLEEPS = (
+    "A free Space sleeps after about 48 hours without a visit. The next visit wakes it with an empty disk, and it "
+    "fetches your runs from the Hub."
+)
 
 
 def build_page(app: AppState) -> gr.Blocks:
@@ -40,6 +44,8 @@ def build_page(app: AppState) -> gr.Blocks:
                 build_playground_tab(app, tab)
             with gr.Tab("Download", elem_id="download-tab") as tab:
                 build_download_tab(app, tab)
+        if access.is_space():
+            gr.HTML(markup.caption(_SLEEPS), elem_id="sleeps")
         add_routes(app)
     return page.queue(max_size=64)  # ZeroGPU's default of 1 would let any visitor break a hand-over
 
@@ -49,7 +55,8 @@ def _warn_outside_frame(page: gr.Blocks) -> None:
     home = page_of(f"spaces/{os.environ['SPACE_ID']}")
     warning = markup.note(
         "Your ZeroGPU quota is not in use here, outside the Space's page on Hugging Face, so GPU requests may soon "
-        "be refused.",
+        "be refused. If you are signed out there, your browser blocks third-party cookies: allow them for "
+        f"huggingface.co and sign in again, or train from a terminal with “nanogpt drive {os.environ['SPACE_ID']}”.",
         "warning",
         then=markup.link("Open the Space on Hugging Face", home),
     )

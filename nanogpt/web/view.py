@@ -145,7 +145,10 @@ def _check_note(app: AppState) -> str:
 
 
 _WAITING = "Waiting for the Hub, which may hold this run. The page keeps trying."
-_WATCHING = "You are watching. To train, sign in as this Space's owner, or duplicate the Space."
+_WATCHING = (
+    "You are watching. To train, sign in as this Space's owner, or duplicate the Space. If signing in leaves you "
+    "signed out here, allow third-party cookies for huggingface.co in your browser."
+)
 
 
 def _estimate(app: AppState, record: Record | None) -> tuple[Cost, int, Plan | None]:

@@ -122,6 +122,9 @@ def test_the_owner_checks_the_space_in_two_calls_and_is_told_when_outside_the_fr
     space = launch(scheduler, token_life=SECONDS, constants=constants, **HOSTED)
     stranger = open_tab(browser, space, "stranger")
     expect(stranger.locator("#outside")).to_contain_text("quota is not in use")
+    for way_out in ("third-party cookies", "nanogpt drive owner/space"):
+        expect(stranger.locator("#outside")).to_contain_text(way_out)
+    expect(stranger.locator("#sleeps")).to_be_visible()
     space_page = stranger.get_by_role("link", name="Open the Space").get_attribute("href")
     assert space_page == f"{hub.url}/spaces/owner/space"
 
@@ -144,7 +147,7 @@ def test_the_owner_checks_the_space_in_two_calls_and_is_told_when_outside_the_fr
     stranger.goto(space_page)
     stranger.set_content(f'<iframe src="{space.url}" width="900" height="600"></iframe>')
     frame = stranger.frame_locator("iframe")
-    expect(frame.locator("#state")).to_be_visible()
+    expect(frame.locator("#summary")).to_contain_text("third-party cookies")
     expect(frame.locator("#outside")).to_be_hidden()
 
 
