@@ -12,6 +12,7 @@ from nanogpt.units import size
 
 MAX_FILE_BYTES = 10**6
 _VARIABLES = {"NANOGPT_PRESET": "preset", "NANOGPT_DATA": "data", "NANOGPT_STEPS": "steps", "NANOGPT_HUB_REPO": "hub"}
+SPACE_VARIABLE = "NANOGPT_SPACE"  # names the Space that the other variables were set for
 
 
 def read_settings(path: Path) -> dict[str, Any]:
@@ -42,6 +43,19 @@ def parse_pairs(pairs: Iterable[str]) -> dict[str, str]:
 
 def from_variables(variables: Mapping[str, str]) -> dict[str, str]:
     return {key: variables[name] for name, key in _VARIABLES.items() if variables.get(name)}
+
+
+def inherited(variables: Mapping[str, str], space: str) -> list[str]:
+    """The variables that `space` must ignore, because it may have them from the Space that it is a duplicate of."""
+    meant_for, owner = variables.get(SPACE_VARIABLE, "").strip().casefold(), f"{space.casefold().partition('/')[0]}/"
+    if not space or meant_for == space.casefold():
+        return []
+    names = ["NANOGPT_TRAINERS"]
+    if meant_for or not variables.get("NANOGPT_HUB_REPO", "").casefold().startswith(owner):
+        names.append("NANOGPT_HUB_REPO")
+    if meant_for.startswith(owner):  # under one owner, the same name leads to the same repo
+        names.append("NANOGPT_RUN")
+    return [name for name in names if variables.get(name)]
 
 
 def _once_each(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import gradio as gr
 
+from nanogpt.config.files import inherited
 from nanogpt.errors import Unreachable, UserError
 from nanogpt.hub_client import hub, hub_errors
 
@@ -23,6 +24,15 @@ def is_space() -> bool:
 
 def space_owner() -> str:
     return os.environ.get("SPACE_AUTHOR_NAME") or os.environ.get("SPACE_ID", "").partition("/")[0]
+
+
+def ignored_variables() -> list[str]:
+    return inherited(os.environ, os.environ.get("SPACE_ID", ""))
+
+
+def variable(name: str) -> str:
+    """Its value, unless that was set for another Space."""
+    return "" if name in ignored_variables() else os.environ.get(name, "")
 
 
 def authorized_user(profile: Mapping[str, Any] | None, token: gr.OAuthToken | None = None) -> str | None:
@@ -73,7 +83,7 @@ def _owner_among(account: Mapping[str, Any], name_key: str) -> list[Mapping[str,
 
 def _if_allowed(account: Mapping[str, Any], name_key: str) -> str | None:
     owner, name = space_owner().casefold(), str(account.get(name_key) or "")
-    trainers = os.environ.get("NANOGPT_TRAINERS", "").casefold().replace(",", " ").split()
+    trainers = variable("NANOGPT_TRAINERS").casefold().replace(",", " ").split()
     manages_owner = any(org.get("roleInOrg") in ("admin", "write") for org in _owner_among(account, name_key))
     return name if name and (name.casefold() in (owner, *trainers) or manages_owner) else None
 

@@ -47,8 +47,10 @@ class Driver(NamedTuple):
 class AppState:
     def __init__(self, backend: Backend) -> None:
         self.backend, self.kind = backend, backend.kind("auto")
-        self.default_run = self.run = Run(os.environ.get("NANOGPT_RUN") or DEFAULT_NAME)
-        self.defaults = typed(from_variables(os.environ))
+        variables = {name: access.variable(name) for name in os.environ if name.startswith("NANOGPT_")}
+        name = os.environ["SPACE_ID"].partition("/")[2] if "NANOGPT_RUN" in access.ignored_variables() else DEFAULT_NAME
+        self.default_run = self.run = Run(variables.get("NANOGPT_RUN") or name[:64].rstrip("._-"))
+        self.defaults = typed(from_variables(variables))
         if self.defaults.get("data") == FINEWEB_EDU:
             del self.defaults["data"]
         self.controls = Controls()

@@ -1,6 +1,7 @@
 """What the Train tab shows, worked out from the run's folder."""
 
 import functools
+import os
 import re
 import threading
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from pathlib import Path
 
 from nanogpt import units
 from nanogpt.bench.doctor import cost_notice
+from nanogpt.config.files import SPACE_VARIABLE
 from nanogpt.errors import UserError, explain
 from nanogpt.export.chart import line_chart
 from nanogpt.hub_client import page_of
@@ -275,6 +277,10 @@ def _links(run: RunFolder, facts: Status, *, is_authorized: bool) -> str:
 
 def _notes(app: AppState, record: Record | None, note: HubStatus | None) -> list[str]:
     notes = [markup.error(app.problem)] if app.problem else []
+    if ignored := ", ".join(f"{name}={os.environ[name]}" for name in access.ignored_variables()):
+        cause = f"This Space ignores {ignored}, which may have been copied from the Space that it was duplicated from."
+        remedy = f"In its settings, remove what is not yours, then set {SPACE_VARIABLE} to {os.environ['SPACE_ID']}."
+        notes.append(markup.note(f"{cause} {remedy}", "warning"))
     if app.no_default_data:
         offer = "This new run can train on the built-in sample, Python's documentation, instead."
         notes.append(

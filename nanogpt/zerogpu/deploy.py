@@ -9,7 +9,7 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, errors, g
 
 import nanogpt
 from nanogpt import units
-from nanogpt.config.files import from_variables
+from nanogpt.config.files import SPACE_VARIABLE, from_variables, inherited
 from nanogpt.config.settings import REPO_ID, SAMPLE
 from nanogpt.data.corpus import is_on_hub
 from nanogpt.errors import Unreachable, UserError
@@ -58,6 +58,7 @@ class Deployment:
     existing_files: frozenset[str] | None  # None if there is no such Space yet
     files: dict[str, bytes]
     variables: dict[str, str]
+    stale_variables: list[str]  # which another Space may have passed on
     model_repo: str
     is_private: bool
     token_expires: bool
@@ -73,20 +74,25 @@ class Deployment:
         with hub_errors("your token"):
             auth = hub().whoami().get("auth") or {}
         expires = auth.get("type") != "access_token" or bool(auth.get("expiresAt"))
-        existing, known = None, dict(variables)
+        existing, known = None, {}
         with hub_errors(f"the Space {space}"):
             try:
                 existing = frozenset(file.rfilename for file in hub().space_info(space).siblings or ())
-                known = {key: variable.value for key, variable in hub().get_space_variables(space).items()} | variables
+                known = {key: variable.value for key, variable in hub().get_space_variables(space).items()}
             except errors.RepositoryNotFoundError:
                 pass
         if existing and "nanogpt/__init__.py" not in existing and existing - {".gitattributes", "README.md"}:
             raise UserError(f"The Space {space} holds another app, and was left alone. Choose a new name.")
+        stale = [key for key in inherited(known, space) if key not in variables]
+        is_copy = "NANOGPT_RUN" in stale
+        known = {key: value for key, value in known.items() if key not in stale} | variables
         # Named after the Space, so that two Spaces of one owner do not share a default run's repo.
         owner, name = space.split("/")
-        run = known.get("NANOGPT_RUN") or (DEFAULT_NAME if existing else RunFolder.named(name).name)
+        run = known.get("NANOGPT_RUN") or (DEFAULT_NAME if existing and not is_copy else RunFolder.named(name).name)
         model_repo = known.get("NANOGPT_HUB_REPO") or f"{owner}/nanogpt-{run}"
-        return cls(space, existing, space_files(), variables | {"NANOGPT_RUN": run}, model_repo, is_private, expires)
+        variables = variables | {"NANOGPT_RUN": run, SPACE_VARIABLE: space}
+        stale = [key for key in stale if key not in variables]
+        return cls(space, existing, space_files(), variables, stale, model_repo, is_private, expires)
 
     @property
     def stale_files(self) -> list[str]:
@@ -98,6 +104,7 @@ class Deployment:
         new = f"create, {'private' if self.is_private else 'public'}; only you can train or download"
         outside = [name for name in self.files if not name.startswith("nanogpt/")]
         size = units.size(sum(map(len, self.files.values())))
+        stale = ", ".join(self.stale_variables)
         secrets = {True: "HF_TOKEN, your token", False: "none", None: "HF_TOKEN, your token, if you agree"}
         return {
             "Space": f"{self.space} ({new if self.existing_files is None else 'update; it restarts'})",
@@ -105,6 +112,9 @@ class Deployment:
             "Files": f"{', '.join(outside)} and {len(self.files) - len(outside)} in nanogpt/ ({size})",
             "Files removed": ", ".join(self.stale_files) or "none",
             "Variables": ", ".join(f"{key}={value}" for key, value in self.variables.items()),
+            "Variables removed": f"{stale} (not known to be set for this Space; --trainers and --hub set them)"
+            if stale
+            else "none",
             "Model repo": f"{self.model_repo} (created private if it does not exist)",
             "Secret": "none, because your token expires" if self.token_expires else secrets[store_token],
         }
@@ -116,6 +126,8 @@ class Deployment:
                 hub().create_repo(self.model_repo, private=True)
                 hub().create_commit(self.model_repo, [squash_mark()], commit_message="Create the run's repo")
         with hub_errors(f"the Space {self.space}"):
+            for key in self.stale_variables:  # before SPACE_VARIABLE, which is set last, vouches for what is left
+                hub().delete_space_variable(self.space, key)
             for key, value in self.variables.items():
                 hub().add_space_variable(self.space, key, value)
             if store_token:

@@ -2,6 +2,8 @@ import os
 
 import pytest
 
+from nanogpt.hub_client import hub as hub_api
+from nanogpt.zerogpu.deploy import Deployment
 from tests.loopback.hub import LOGIN_TOKEN
 from tests.runs import ROOT, cli
 
@@ -30,7 +32,13 @@ def test_what_is_deployed_starts_and_trains(hub, launch, token, tmp_path):
     for name, content in repo.files.items():
         (tmp_path / "space" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "space" / name).write_bytes(content)
-    space = launch(Scheduler(), app=tmp_path / "space" / "app.py", python=SPACE_PYTHON, **HOSTED, **repo.variables)
+    space = launch(
+        Scheduler(),
+        app=tmp_path / "space" / "app.py",
+        python=SPACE_PYTHON,
+        **HOSTED | {"SPACE_ID": "owner/gpt"},
+        **repo.variables,
+    )
     status = space.client(token).predict(10, api_name="/train")
     assert (status["state"], status["hub_repo"], status["hub_step"]) == ("finished", "owner/nanogpt-gpt", 3)
 
@@ -42,6 +50,23 @@ def test_a_token_that_expires_deploys_but_is_never_stored(hub, monkeypatch):
     assert "settings/tokens" in cli("deploy", "owner/gpt").stderr
     assert "app.py" in hub.repos["space", "owner/gpt"].files
     assert not hub.repos["space", "owner/gpt"].secrets
+
+
+def test_deploying_keeps_a_spaces_own_trainers_and_repo_and_removes_those_of_a_duplicate(hub, monkeypatch):
+    def deploy(space, **variables):
+        Deployment.plan(space, variables, is_private=False).apply(store_token=False)
+        return hub.repos["space", space].variables
+
+    def delete(_, space, key):  # the loopback Hub lacks this route
+        del hub.repos["space", space].variables[key]
+
+    monkeypatch.setattr(type(hub_api()), "delete_space_variable", delete)
+    original = dict(deploy("owner/gpt", NANOGPT_TRAINERS="ann", NANOGPT_HUB_REPO="owner/model"))
+    assert deploy("owner/gpt") == original
+    assert original["NANOGPT_SPACE"] == "owner/gpt"
+    hub.add("owner/copy", hub.repos["space", "owner/gpt"].files, "space")
+    hub.repos["space", "owner/copy"].variables.update(original)
+    assert deploy("owner/copy") == {"NANOGPT_SPACE": "owner/copy", "NANOGPT_RUN": "copy"}
 
 
 def test_refusals_leave_nothing_half_made(hub):

@@ -5,8 +5,11 @@ import psutil
 import pytest
 from gradio_client.exceptions import AppError
 
+from nanogpt.runner.backend import Backend
 from nanogpt.web import access
 from nanogpt.web.new_run_form import ASSISTANT, SCRATCH, Form
+from nanogpt.web.state import AppState
+from nanogpt.web.view import view
 from tests.loopback.hub import STRANGER_TOKEN
 from tests.loopback.scheduler import Scheduler
 from tests.loopback.space import HOSTED, session_cookie
@@ -120,6 +123,7 @@ def test_locally_it_binds_to_loopback_asks_no_login_and_takes_no_path(launch, tm
 
 def test_who_is_a_trainer(monkeypatch):
     monkeypatch.setenv("SPACE_ID", "Lab/space")
+    monkeypatch.setenv("NANOGPT_SPACE", "lab/space")
     monkeypatch.setenv("NANOGPT_TRAINERS", "first, Second")
 
     def may(name, role=None):
@@ -131,3 +135,26 @@ def test_who_is_a_trainer(monkeypatch):
 
     assert may("lab") and may("second") and may("member", "admin") and may("member", "write")
     assert not (may("member", "read") or may("firs") or may("") or access.authorized_user(None))
+
+
+@pytest.mark.parametrize(
+    ("space", "meant_for", "ann_may_train", "repo"),
+    [
+        ("lab/gpt", "lab/gpt", True, "lab/model"),
+        ("lab/gpt", "", False, "lab/model"),
+        ("eve/gpt", "lab/gpt", False, "eve/nanogpt-gpt"),
+        ("eve/gpt", "", False, "eve/nanogpt-gpt"),
+        ("lab/copy", "lab/gpt", False, "lab/nanogpt-copy"),
+    ],
+)
+def test_a_duplicate_has_neither_the_originals_trainers_nor_its_repo(
+    monkeypatch, token, space, meant_for, ann_may_train, repo
+):
+    monkeypatch.setenv("SPACE_ID", space)
+    for name, value in {"SPACE": meant_for, "TRAINERS": "ann", "HUB_REPO": "lab/model", "RUN": "gpt"}.items():
+        monkeypatch.setenv(f"NANOGPT_{name}", value)
+    app = AppState(Backend())
+    request = app.request_defaults(app.run, "")
+    assert request["overrides"].get("hub", request["default_hub"]) == repo
+    assert bool(access.authorized_user({"preferred_username": "ann"})) == ann_may_train
+    assert ("NANOGPT_SPACE" in view(app, is_authorized=True).summary) != ann_may_train
