@@ -55,8 +55,10 @@ def _status(app: AppState, limits: Limits, *, can_open: bool) -> str:
             )
         )
     if public.problem:
-        risk = "Until the Hub agrees, a restart may open or close it. The page keeps trying."
+        risk = "If it was open before the restart, it opens again once the Hub answers."
         notes.append(markup.note(f"{public.problem} {risk}", "warning"))
-    elif offered and not public.is_marked:
+    elif offered and not public.has_repo:
         notes.append(markup.note(f"A restart closes it, since no repo of yours holds “{offered.name}”.", "warning"))
+    elif offered:
+        notes.append(markup.note("It stays open across an orderly restart. A crash closes it."))
     return "".join(notes)

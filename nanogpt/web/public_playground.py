@@ -1,13 +1,14 @@
 """The one run that the owner may open to visitors.
 
-The choice is noted on the disk, and marked by a file in that run's Hub repo, from which a restart restores it. A
-variable of the Space would not do, because setting one restarts the Space.
+The choice is noted on the disk, which a restart wipes. So a clean shutdown leaves a mark in the open run's Hub repo,
+and the launch that finds it removes it before opening the run again. No mark exists while the playground is open, so
+closing needs no write. A variable of the Space would not do, because setting one restarts the Space.
 """
 
 import os
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 
 from nanogpt.api import Run
 from nanogpt.data.source import FrozenModel
@@ -22,6 +23,7 @@ from nanogpt.store.run import home
 from nanogpt.web import access
 
 RETRY_SECONDS = 20.0
+LATE_SECONDS = 180.0  # the app that this one replaces may still be running at launch, and leave its mark afterwards
 
 
 class Choice(FrozenModel):
@@ -34,9 +36,9 @@ class PublicPlayground:
         self._working = working
         self._choice = StatusFile(home() / ".playground.json", Choice)
         self._syncing = threading.Lock()
-        self._retry: threading.Timer | None = None
-        self.is_marked = False  # on the Hub
-        self.problem: str | None = None  # why the Hub does not know the choice yet
+        self._is_leaving = False
+        self.has_repo = False  # whether the open run has one that can take the mark
+        self.problem: str | None = None  # why the marks are not known to be gone
 
     @property
     def run(self) -> Run | None:
@@ -52,40 +54,62 @@ class PublicPlayground:
         return choice is not None and choice.run == run.name
 
     def open(self, run: Run) -> None:
-        self._choose(_choice_of(run))
-        self.sync()
+        """It needs the Hub, because a mark that was left there would undo a later `close`."""
+        choice = _choice_of(run)
+        with self._syncing:
+            remotes = _remotes() if access.is_space() else []
+            _remove_marks(remotes)
+            self._choose(choice)
+            self.has_repo, self.problem = any(remote.record.id == choice.run_id for remote in remotes), None
 
     def close(self) -> None:
-        """Visitors are shut out at once, whether or not the Hub answers."""
         self._choose(Choice())
+        if self._is_leaving:
+            raise UserError("The Space is restarting, and may open the playground again. Close it once it is back.")
+
+    def launch(self) -> None:
         self.sync()
+        self._sync_in(LATE_SECONDS)
+
+    def _sync_in(self, seconds: float) -> None:
+        timer = threading.Timer(seconds, self.sync)
+        timer.daemon = True
+        timer.start()
 
     def sync(self) -> None:
-        """Make the Hub agree with the disk, or an empty disk with the Hub. It repeats itself until that has worked."""
+        """Open what was open at the shutdown. It repeats itself until the Hub has answered."""
         if not access.is_space():
             return
         with self._syncing:
-            if self._retry:
-                self._retry.cancel()
+            if self._is_leaving:
+                return
             try:
-                remotes = [remote for remote in hub_runs.hub_runs().values() if isinstance(remote, HubRun)]
-                if choice := self._choice.read():
-                    self.is_marked = _mark_only(choice.run_id, remotes)
-                else:
-                    self._restore(remotes)
-                self.problem = None
+                remotes, wanted = _remotes(), None
+                marked = next((remote for remote in remotes if _mark() in remote.files), None)
+                if marked and self._choice.read() is None:
+                    with self._working():
+                        wanted = _choice_of(Run(catalog.open_run(marked.repo).name))
+                _remove_marks(remotes)
+                if wanted and self._choice.read() is None:
+                    self._choose(wanted)
+                choice = self._choice.read() or Choice()
+                self.has_repo, self.problem = any(remote.record.id == choice.run_id for remote in remotes), None
             except (UserError, OSError) as error:
-                self.problem, self._retry = explain(error), threading.Timer(RETRY_SECONDS, self.sync)
-                self._retry.daemon = True
-                self._retry.start()
+                self.problem = explain(error)
+                self._sync_in(RETRY_SECONDS)
 
-    def _restore(self, remotes: list[HubRun]) -> None:
-        if marked := next((remote for remote in remotes if _mark() in remote.files), None):
-            with self._working():
-                run = Run(catalog.open_run(marked.repo).name)
-            if self._choice.read() is None:  # the owner may have chosen during the download
-                self._choose(_choice_of(run))
-                self.is_marked = True
+    def shut_down(self) -> None:
+        """Mark the open run for the next launch. If that fails, the next launch is closed."""
+        self._is_leaving = True
+        with self._syncing, suppress(UserError, OSError):
+            if not (access.is_space() and (choice := self._choice.read())):
+                return
+            _remove_marks(remotes := _remotes())
+            if repo := next((remote.repo for remote in remotes if remote.record.id == choice.run_id), None):
+                text = b"The Space that this file is named after removes it at launch, and opens this model again.\n"
+                with hub_errors(repo):
+                    options = {"path_in_repo": _mark(), "repo_id": repo, "commit_message": "Keep the playground open"}
+                    hub().upload_file(path_or_fileobj=text, **options)  # type: ignore[call-overload]
 
     def _choose(self, choice: Choice) -> None:
         self._choice.path.parent.mkdir(parents=True, exist_ok=True)
@@ -101,19 +125,16 @@ def _choice_of(run: Run) -> Choice:
 
 def _mark() -> str:
     """It names the Space, so that another Space of the same owner stays closed."""
-    return f"playground/{os.environ['SPACE_ID']}"
+    return f"reopen-playground/{os.environ['SPACE_ID']}"
 
 
-def _mark_only(run_id: str | None, remotes: list[HubRun]) -> bool:
-    """Whether a repo now has the mark. Others lose it first, so that no two ever have it."""
-    wanted = next((remote for remote in remotes if remote.record.id == run_id), None)
+def _remotes() -> list[HubRun]:
+    return [remote for remote in hub_runs.hub_runs().values() if isinstance(remote, HubRun)]
+
+
+def _remove_marks(remotes: list[HubRun]) -> None:
+    """Version 0.2 left its mark under playground/, even if it was closed in an outage. That one opens nothing."""
     for remote in remotes:
-        if remote is not wanted and _mark() in remote.files:
+        for mark in remote.files & {_mark(), _mark().removeprefix("reopen-")}:
             with hub_errors(remote.repo):
-                hub().delete_file(_mark(), remote.repo, commit_message="Close the playground")
-    if wanted and _mark() not in wanted.files:
-        text = b"While this file is here, visitors of the Space that it is named after can try this model there.\n"
-        with hub_errors(wanted.repo):
-            options = {"path_in_repo": _mark(), "repo_id": wanted.repo, "commit_message": "Open the playground"}
-            hub().upload_file(path_or_fileobj=text, **options)  # type: ignore[call-overload]
-    return wanted is not None
+                hub().delete_file(mark, remote.repo, commit_message="Remove the playground's mark")

@@ -27,6 +27,7 @@ from nanogpt.web.state import AppState
 
 _VISITOR_BYTES = 2**16
 _EXIT_SECONDS = 120  # for the last save and upload
+_MARK_SECONDS = 20  # for telling the Hub that the playground is open
 
 # What a visitor needs under /gradio_api/ to watch. Events pass, since each handler checks its caller.
 _OPEN = {"run", "api", "call", "queue", "heartbeat", "info", "openapi.json", "startup-events", "app_id", "cancel"}
@@ -106,6 +107,9 @@ def serve(page: gr.Blocks, app: AppState, host: str | None = None, port: int | N
     signalled.wait()
     signalled.clear()
     _finish_training(app, second_signal=signalled)
+    marking = threading.Thread(target=app.public_playground.shut_down, daemon=True)
+    marking.start()
+    marking.join(_MARK_SECONDS)
     for worker in multiprocessing.active_children():
         worker.kill()
     sys.stdout.flush()

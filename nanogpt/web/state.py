@@ -181,7 +181,7 @@ class AppState:
         request["overrides"] = {"hub": self.defaults["hub"]} if "hub" in self.defaults else {}
         has_repo = request["default_hub"] or request["overrides"].get("hub")
         self.hub_sync.launch(TrainRequest(self.default_run.files, **request) if has_repo else None)
-        self.public_playground.sync()
+        self.public_playground.launch()
 
     def _reopen(self) -> bool:
         """Select the run that was trained last, unless a user has chosen one. Returns whether the Hub answered.

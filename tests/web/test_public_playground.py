@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import gradio as gr
 import pytest
 
-from nanogpt import Run
+from nanogpt import Run, UserError
 from nanogpt.web import playground_limits, public_playground
 from nanogpt.web.playground_limits import REPLIES_A_MINUTE
 from nanogpt.web.public_playground import PublicPlayground
@@ -15,7 +15,7 @@ from tests.loopback.hub import Fault
 from tests.runs import trained
 from tests.web.handlers import OWNER, VISITOR, Page
 
-REPO, MARK = "owner/nanogpt-default", "playground/owner/space"
+REPO, MARK = "owner/nanogpt-default", "reopen-playground/owner/space"
 
 
 @pytest.fixture(autouse=True)
@@ -57,7 +57,15 @@ def generate(page, who, **options):
     return list(generating(page, who, **options))[-1]
 
 
-def restarted(home):
+def opened_on(name):
+    public = PublicPlayground(nullcontext)
+    public.open(Run(name))
+    return public
+
+
+def restarted(home, after_shutdown_of=None):
+    if after_shutdown_of:
+        after_shutdown_of.shut_down()
     shutil.rmtree(home)
     public = PublicPlayground(nullcontext)
     public.sync()
@@ -150,28 +158,38 @@ def test_a_visitor_is_not_told_the_cause_of_a_failure(opened, home):
         generate(opened, VISITOR)
 
 
-def test_the_choice_survives_a_restart_and_further_training(home):
-    PublicPlayground(nullcontext).open(Run("default"))
+def test_the_choice_survives_restarts_and_further_training(home):
+    public = opened_on("default")
     trained("default", more=2)
-    public = restarted(home)
+    public = restarted(home, restarted(home, public))
     assert public.run.status().step == 4
     public.close()
-    assert restarted(home).run is None
+    assert restarted(home, public).run is None
+
+
+def test_a_mark_that_is_left_after_the_next_launch_is_still_found(hub, home, monkeypatch):
+    later, public = [], PublicPlayground(nullcontext)
+    monkeypatch.setattr(public, "_sync_in", later.append)
+    public.launch()
+    opened_on("default").shut_down()
+    shutil.rmtree(home)
+    for _ in later:
+        public.sync()
+    assert public.run.name == "default"
+    assert MARK not in hub.model(REPO).files
 
 
 def test_another_space_of_the_owner_stays_closed(home, monkeypatch):
-    PublicPlayground(nullcontext).open(Run("default"))
+    opened_on("default").shut_down()
     monkeypatch.setenv("SPACE_ID", "owner/other")
     assert restarted(home).run is None
 
 
 def test_opening_another_run_closes_the_first(hub, home):
     trained("second", steps=2, hub="owner/nanogpt-second")
-    public = PublicPlayground(nullcontext)
-    public.open(Run("default"))
+    public = opened_on("default")
     public.open(Run("second"))
-    assert MARK not in hub.model(REPO).files
-    assert restarted(home).run.name == "second"
+    assert restarted(home, public).run.name == "second"
 
 
 def test_a_later_run_of_the_same_name_is_not_open(home):
@@ -182,13 +200,32 @@ def test_a_later_run_of_the_same_name_is_not_open(home):
     assert public.run is None
 
 
-def test_closing_works_in_an_outage_and_reaches_the_hub_later(hub):
-    public = PublicPlayground(nullcontext)
-    public.open(Run("default"))
+@pytest.mark.parametrize("was_reopened", [False, True])
+def test_closed_in_an_outage_it_stays_closed_after_a_restart(hub, home, was_reopened):
+    public = restarted(home, opened_on("default")) if was_reopened else opened_on("default")
     hub.faults.append(Fault("/api/", 500, times=100))
     public.close()
     assert public.run is None
-    assert public.problem
+    public.shut_down()
+    hub.faults.clear()
+    assert restarted(home).run is None
+
+
+def test_it_does_not_open_while_a_mark_cannot_be_removed(hub, home):
+    opened_on("default").shut_down()
+    hub.faults.append(Fault("POST .*/commit/", 500, times=100))
+    public = restarted(home)
+    with pytest.raises(UserError):
+        public.open(Run("default"))
+    assert public.run is None
     hub.faults.clear()
     public.sync()
+    assert public.run.name == "default"
     assert MARK not in hub.model(REPO).files
+
+
+def test_the_mark_of_an_earlier_version_opens_nothing_and_is_removed(hub, home):
+    repo = hub.model(REPO)
+    repo.commit(repo.files | {"playground/owner/space": b"open"})
+    assert restarted(home).run is None
+    assert "playground/owner/space" not in repo.files

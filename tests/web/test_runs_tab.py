@@ -83,7 +83,8 @@ def test_a_deleted_default_is_new_only_if_start_would_begin_anew(page, with_hub,
 def test_deleting_the_run_that_visitors_try_closes_the_playground(page, hub):
     page.app.public_playground.open(Run("first"))
     page.handler("runs_tab", "on_delete")(question_in(page.handler("runs_tab", "on_ask")("first", OWNER)), False, OWNER)
-    assert "playground/owner/space" not in hub.model("owner/nanogpt-first").files
+    page.app.public_playground.shut_down()
+    assert not [name for name in hub.model("owner/nanogpt-first").files if "playground" in name]
     assert page.app.run.name == "default"
 
 

@@ -77,3 +77,6 @@ def test_three_days_with_an_empty_disk_each_morning(browser, launch, hub, token,
     expect(page.locator("#scores .task")).to_contain_text(["GPT-2"] * 3)
     wait_until(lambda: b"LAMBADA" in hub.model(REPO).files["README.md"])
     assert len(scheduler.grants) == 3
+    space.process.terminate()
+    assert space.process.wait(SECONDS) == 0
+    assert "reopen-playground/owner/space" in hub.model(REPO).files
