@@ -44,6 +44,11 @@ def progress(done: int, total: int | None, text: str, label: str = "Steps taken"
     return bar + caption(text)
 
 
+def busy(text: str) -> str:
+    """For work whose length is unknown."""
+    return f'<progress aria-label="{escape(text)}"></progress>' + caption(text)
+
+
 def tiles(facts: Mapping[str, str]) -> str:
     cells = (f"<div><dt>{escape(name)}</dt><dd>{escape(value)}</dd></div>" for name, value in facts.items())
     return f'<dl class="tiles">{"".join(cells)}</dl>'

@@ -20,7 +20,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from nanogpt.runner.backend import Backend
 from nanogpt.store.run import home
 from nanogpt.web import access
-from nanogpt.web.downloads import DOWNLOAD_ROUTE
+from nanogpt.web.exports import download_route
 from nanogpt.web.new_run_tab import MAX_UPLOAD_BYTES
 from nanogpt.web.page import build_page
 from nanogpt.web.state import AppState
@@ -93,7 +93,7 @@ def serve(page: gr.Blocks, app: AppState, host: str | None = None, port: int | N
         theme=gr.themes.Default(primary_hue="blue", font=["system-ui", "sans-serif"], font_mono=["monospace"]),
         css_paths=Path(__file__).with_name("style.css"),
         head=f"<script>{Path(__file__).with_name('page.js').read_text(encoding='utf-8')}</script>",
-        app_kwargs={"routes": [DOWNLOAD_ROUTE], "middleware": [Middleware(AuthorizedOnly)]},
+        app_kwargs={"routes": [download_route(lambda: app.export)], "middleware": [Middleware(AuthorizedOnly)]},
         blocked_paths=[str(home())],
         max_file_size=MAX_UPLOAD_BYTES,
         footer_links=["api"],
@@ -112,6 +112,7 @@ def serve(page: gr.Blocks, app: AppState, host: str | None = None, port: int | N
     marking.join(_MARK_SECONDS)
     for worker in multiprocessing.active_children():
         worker.kill()
+    app.export = None  # which removes its files
     sys.stdout.flush()
     os._exit(0)  # does not wait for threads that are blocked on the network
 

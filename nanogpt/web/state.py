@@ -24,6 +24,7 @@ from nanogpt.store import checkpoint, lock
 from nanogpt.store.run import DEFAULT_NAME
 from nanogpt.store.status import Status
 from nanogpt.web import access
+from nanogpt.web.exports import Export
 from nanogpt.web.hub_sync import HubSync
 from nanogpt.web.public_playground import PublicPlayground
 from nanogpt.web.relay import Relay
@@ -56,6 +57,7 @@ class AppState:
         self.controls = Controls()
         self.relay: Relay | None = None
         self.doctor: Doctor | None = None  # the latest check
+        self.export: Export | None = None  # the latest on the Download tab
         self.driver: Driver | None = None
         self.spent = SpentTime()
         self.quotas = Quotas()

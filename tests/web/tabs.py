@@ -1,6 +1,7 @@
 """A browser tab on the page."""
 
 import re
+import zipfile
 
 from playwright.sync_api import expect
 
@@ -52,6 +53,15 @@ def create_run(page, name, **form):
     fill_in_run(page, name, **form)
     button(page, "Create the run").click()
     expect(page.locator("h2.run")).to_contain_text(name)
+
+
+def download(page, form, file_name):
+    """On the Download tab. Returns the archive."""
+    page.get_by_role("radio", name=form).check()
+    button(page, "Export").click()
+    with page.expect_download() as started:
+        page.get_by_role("link", name=re.compile(f"Download {file_name}")).click()
+    return zipfile.ZipFile(started.value.path())
 
 
 def expect_state(page, state):

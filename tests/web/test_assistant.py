@@ -1,5 +1,3 @@
-import zipfile
-
 import openpyxl
 import pytest
 from playwright.sync_api import expect
@@ -12,7 +10,7 @@ from tests.loopback.space import HOSTED
 from tests.models import TEMPLATE, llama, save_model
 from tests.runs import latest
 from tests.web.patience import LIMITS, SECONDS
-from tests.web.tabs import button, expect_state, go_to, open_tab
+from tests.web.tabs import button, download, expect_state, go_to, open_tab
 
 pytestmark = [pytest.mark.slow, pytest.mark.browser]
 
@@ -35,12 +33,6 @@ def send(page, text):
     expect(page.locator(".said.user")).to_have_count(turns + 1)
     expect(page.get_by_role("log")).to_have_attribute("aria-busy", "false")
     return page.locator(".said.ours p").last.text_content()
-
-
-def download(page, name, folder):
-    with page.expect_download() as started:
-        page.get_by_role("link", name=f"Download {name}").click()
-    zipfile.ZipFile(started.value.path()).extractall(folder)
 
 
 def test_from_a_spreadsheet_to_an_assistant_that_answers_and_is_taken_away(browser, launch, hub, token, tmp_path):
@@ -91,10 +83,10 @@ def test_from_a_spreadsheet_to_an_assistant_that_answers_and_is_taken_away(brows
     expect(page.locator(".said")).to_have_count(0)
 
     go_to(page, "Download")
+    download(page, "transformers", "mine.zip").extractall(tmp_path)
+    download(page, "GGUF q8_0", "mine-q8_0.zip").extractall(tmp_path)
     expect(page.locator("#downloads")).to_contain_text("cd mine-q8_0\nollama create mine -f Modelfile")
-    for name in ("the model", "GGUF q8_0"):
-        download(page, name, tmp_path)
-    download(page, "the whole run", tmp_path / "elsewhere")
+    download(page, "The whole run", "mine-run.zip").extractall(tmp_path / "elsewhere")
     stock = pipeline("text-generation", model=str(tmp_path / "mine"), device="cpu")
     assert stock(messages, do_sample=False)[0]["generated_text"][-1]["content"] == ANSWER
     assert {file.name for file in (tmp_path / "mine-q8_0").iterdir()} == {"mine.gguf", "Modelfile"}

@@ -4,7 +4,6 @@ import re
 import shutil
 import signal
 import time
-import zipfile
 
 import httpx
 import pytest
@@ -19,7 +18,7 @@ from tests.loopback.scheduler import Scheduler
 from tests.loopback.space import HOSTED
 from tests.runs import MICRO, add_fineweb, documents, latest, rows, sample_text, trained, weights
 from tests.web.patience import LIMITS, SECONDS, LenientScheduler, wait_until
-from tests.web.tabs import button, expect_state, go_to, open_tab, set_slider
+from tests.web.tabs import button, download, expect_state, go_to, open_tab, set_slider
 
 pytestmark = [pytest.mark.slow, pytest.mark.browser]
 
@@ -217,16 +216,13 @@ def test_from_an_upload_to_a_model_in_transformers(browser, launch, hub, token, 
     assert page.evaluate("document.documentElement.scrollWidth <= window.innerWidth")
 
     go_to(page, "Download")
+    download(page, "transformers", "mine(-best)?.zip").extractall(tmp_path / "model")
     expect(page.locator("#downloads")).to_contain_text("needs transformers 5")
-    for name, target in (("the model", "model.zip"), ("the whole run", "run.zip"), ("GGUF f32", "gguf.zip")):
-        with page.expect_download() as download:
-            page.get_by_role("link", name=f"Download {name}").click()
-        download.value.save_as(tmp_path / target)
-    zipfile.ZipFile(tmp_path / "model.zip").extractall(tmp_path / "model")
+    whole_run = download(page, "The whole run", "mine-run.zip")
     (folder,) = (tmp_path / "model").iterdir()  # the best or the latest, as Stop happened to fall
     generate = pipeline("text-generation", model=str(folder), device="cpu")
     assert generate("The", max_new_tokens=5)[0]["generated_text"].startswith("The")
-    assert zipfile.ZipFile(tmp_path / "gguf.zip").read(f"{folder.name}-f32/{folder.name}.gguf")[:4] == b"GGUF"
+    assert download(page, "GGUF f32", ".*f32.zip").read(f"{folder.name}-f32/{folder.name}.gguf")[:4] == b"GGUF"
 
     step = latest("mine").record.step
     space.kill()
@@ -245,5 +241,5 @@ def test_from_an_upload_to_a_model_in_transformers(browser, launch, hub, token, 
 
     space.kill()
     shutil.rmtree(home)
-    zipfile.ZipFile(tmp_path / "run.zip").extractall(home)
+    whole_run.extractall(home)
     assert trained("mine", until=step + 1, hub=None).record.step == step + 1

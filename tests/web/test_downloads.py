@@ -1,38 +1,51 @@
+import gc
 import html
 import io
 import re
 import shutil
 import subprocess
 import sys
+import threading
 import zipfile
 from pathlib import Path
 
+import gradio as gr
 import pytest
 from starlette.applications import Starlette
 from starlette.testclient import TestClient
 
 from nanogpt import Run
-from nanogpt.web import downloads
+from nanogpt.web import exports
 from nanogpt.web.download_choices import Weights, recommendation
 from tests.runs import latest, trained, weights
 from tests.web.handlers import OWNER, VISITOR, Page
 
 
 @pytest.fixture
-def http(monkeypatch):
-    monkeypatch.setattr(downloads, "in_worker", lambda job, seconds: [job()])  # the browser tests use the real one
-    return TestClient(Starlette(routes=[downloads.DOWNLOAD_ROUTE]))
+def page(monkeypatch):
+    monkeypatch.setenv("SPACE_ID", "owner/space")
+    monkeypatch.setattr(exports, "in_worker", lambda job, seconds: [job()])  # the browser tests use the real one
+    return Page()
 
 
 @pytest.fixture
-def show(monkeypatch):
-    monkeypatch.setenv("SPACE_ID", "owner/space")
-    return Page().handler("downloads", "show")
+def http(page):
+    return TestClient(Starlette(routes=[exports.download_route(lambda: page.app.export)]))
 
 
-def fetch(http, offers, label, folder):
+def shown(page, user=OWNER):
+    return page.shown("downloads", user)["downloads"]
+
+
+def exported(page, key, kind):
+    page.handler("downloads", "on_export")(key, kind, OWNER)
+    page.app.export.thread.join()
+    return shown(page)
+
+
+def fetch(http, offers, folder):
     """Follows the link, and saves the file under the name that a browser would give it."""
-    reply = http.get("/" + re.search(rf'href="([^"]+)"[^>]*>Download {label}<', offers)[1])
+    reply = http.get("/" + html.unescape(re.search('href="([^"]+)"', offers)[1]))
     file = folder / re.search('filename="(.+)"', reply.headers["content-disposition"])[1]
     file.write_bytes(reply.content)
     return file
@@ -42,41 +55,41 @@ def lines_of(offers):
     return [html.unescape(block) for block in re.findall("(?s)<pre>(.*?)</pre>", offers)]
 
 
-def test_the_best_the_latest_and_a_finished_model_each_give_their_own_weights(http, show, tmp_path):
+def test_the_best_the_latest_and_a_finished_model_each_give_their_own_weights(http, page, tmp_path):
     (tmp_path / "unlike.txt").write_text("ЖЩЮ 字 " * 300)  # the more it learns, the worse it validates on this
     trained("default", steps=12, until=4, eval_every=4, val_data=str(tmp_path / "unlike.txt"))
     expected = {"best": (latest("default").folder / "model.safetensors").read_bytes()}
     expected["step-12"] = (trained("default").folder / "model.safetensors").read_bytes()
     expected["latest"] = (trained("default", more=4).folder / "model.safetensors").read_bytes()
 
-    advice, choice, _ = show(None, OWNER)
+    advice, _, choice, _ = page.handler("downloads", "on_select")(OWNER).values()
     assert "The model of step 4 is better than the latest" in advice
     assert choice["value"] == "best"
     assert [key for _, key in choice["choices"]] == ["latest", "best", "step-12"]
     for key, content in expected.items():
-        file = fetch(http, show(key, OWNER)[2], "the model", tmp_path)
+        file = fetch(http, exported(page, key, "model"), tmp_path)
         assert zipfile.ZipFile(file).read(f"{file.stem}/model.safetensors") == content
 
 
 @pytest.mark.parametrize("preset", ["tiny", "classic"])
-def test_the_python_lines_run_beside_the_download_within_the_context(http, show, tmp_path, monkeypatch, capsys, preset):
+def test_the_python_lines_run_beside_the_download_within_the_context(http, page, tmp_path, monkeypatch, capsys, preset):
     trained("default", steps=1, preset=preset, tokenizer="bytes")
-    offers = show(None, OWNER)[2]
-    shutil.unpack_archive(fetch(http, offers, "the model", tmp_path), tmp_path)
+    offers = exported(page, "latest", "model")
+    shutil.unpack_archive(fetch(http, offers, tmp_path), tmp_path)
     monkeypatch.chdir(tmp_path)
     exec(lines_of(offers)[0].replace("max_new_tokens", "eos_token_id=-1, max_new_tokens"), {})  # it may not stop early
     assert capsys.readouterr().out.startswith("Once upon a time")
 
 
 @pytest.mark.slow
-def test_the_whole_run_goes_on_exactly_by_its_lines_with_no_token(http, show, hub, token, home, tmp_path, monkeypatch):
+def test_the_whole_run_goes_on_exactly_by_its_lines_with_no_token(http, page, hub, token, home, tmp_path, monkeypatch):
     trained("default", steps=4, hub="owner/nanogpt-default")
     trained("default", more=4)
     shutil.rmtree(home / "default")  # after a restart, only the Hub has the model of step 4
     Run.open("default")
-    offers, laptop = show(None, OWNER)[2], tmp_path / "laptop"
+    offers, laptop = exported(page, "best", "run"), tmp_path / "laptop"
     laptop.mkdir()
-    file = fetch(http, offers, "the whole run", laptop)
+    file = fetch(http, offers, laptop)
     trained("default", more=100)
     expected, head = weights("default"), hub.model("owner/nanogpt-default").head
 
@@ -92,9 +105,39 @@ def test_the_whole_run_goes_on_exactly_by_its_lines_with_no_token(http, show, hu
     assert hub.model("owner/nanogpt-default").head == head
 
 
-def test_a_visitor_is_offered_nothing(show):
+def test_the_link_comes_after_the_export_and_serves_it_without_exporting_again(http, page, home, tmp_path, monkeypatch):
+    expected = (trained("default", steps=1).folder / "model.safetensors").read_bytes()
+    may_end, on_export = threading.Event(), page.handler("downloads", "on_export")
+    monkeypatch.setattr(exports, "in_worker", lambda job, seconds: [may_end.wait(), job()])
+    on_export("latest", "model", OWNER)
+    assert "<progress" in shown(page) and "href" not in shown(page)
+    with pytest.raises(gr.Error):
+        on_export("latest", "f16", OWNER)
+    may_end.set()
+    page.app.export.thread.join()
+    assert "warning" not in shown(page)
+    trained("default", more=1)
+    assert "warning" in shown(page)
+    assert zipfile.ZipFile(fetch(http, shown(page), tmp_path)).read("default/model.safetensors") == expected
+
+    exported(page, "latest", "f16")
+    gc.collect()
+    assert len(list(home.glob("default/.scratch-*"))) == 1
+    page.app.select(Run("other"))
+    assert shown(page) == ""
+
+
+def test_a_failed_export_gives_its_cause_and_no_link(page, home):
     trained("default", steps=1)
-    assert show(None, VISITOR)[2] == ""
+    assert "note error" in exported(page, "step-9", "model") and "href" not in shown(page)
+    assert not list(home.glob("default/.scratch-*"))
+
+
+def test_a_visitor_is_offered_nothing(page):
+    trained("default", steps=1)
+    assert exported(page, "latest", "run") and not shown(page, VISITOR)
+    with pytest.raises(gr.Error):
+        page.handler("downloads", "on_export")("latest", "model", VISITOR)
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ TABS = {  # and what each shows last
     "Runs": "#comparison table",
     "Score": "text=Score this run",
     "Playground": "text=Open to visitors",
-    "Download": "text=Download the whole run",
+    "Download": "text=In which form",
 }
 OVERLAPS = """() => {
     const kinds = "h1, h2, p, dt, dd, pre, button, input, textarea, a.download, .info-text, [data-testid=block-info]";

@@ -106,6 +106,7 @@ def test_it_grants_nothing_else(opened):
     for module, name, inputs in (
         ("playground_switch", "on_close", ()),
         ("score_tab", "on_start", ()),
+        ("downloads", "on_export", ("latest", "model")),
         ("runs_tab", "on_open", ("default",)),
         ("runs_tab", "on_fork", ("default", "copy")),
         ("runs_tab", "on_ask", ("default",)),
@@ -113,7 +114,6 @@ def test_it_grants_nothing_else(opened):
         with pytest.raises(gr.Error, match="may do that"):
             opened.handler(module, name)(*inputs, VISITOR)
     assert "comparison" not in opened.shown("runs_tab", VISITOR, ["default"])
-    assert opened.handler("downloads", "show")(None, VISITOR)[2] == ""
 
 
 @pytest.mark.parametrize(("options", "limit"), [({"prompt": "a" * 501}, "500 characters"), ({"tokens": 151}, "150")])
