@@ -77,6 +77,7 @@ def build_train_tab(app: AppState, page: gr.Blocks) -> dict[str, gr.Button]:
         elem_id="report",
     )
     ticket, slider_state, tab, zone = (gr.Textbox(visible=False) for _ in range(4))
+    spare_ticket = gr.Textbox(visible=False)  # the refresh's own, so that a late reply cannot replace a newer ticket
 
     updates: dict[str, tuple[Any, Callable[[Any], Any]]] = {  # for each field of a View
         "summary": (summary, str),
@@ -105,7 +106,7 @@ def build_train_tab(app: AppState, page: gr.Blocks) -> dict[str, gr.Button]:
         is_driver = app.driver == (who, tab_id or "")
         now = view(app, is_authorized=who is not None, who=who or "", is_driver=is_driver, now=clock)
         shown = {part: update(getattr(now, name)) for name, (part, update) in updates.items()}
-        return shown | ({ticket: pick_up()} if is_driver and app.waits_for_tab else {})
+        return shown | ({spare_ticket: pick_up()} if is_driver and app.waits_for_tab else {})
 
     def pick_up() -> Any:
         """The tab may hold this ticket already, and have failed to use it. A suffix makes it a change all the same."""
@@ -161,14 +162,15 @@ def build_train_tab(app: AppState, page: gr.Blocks) -> dict[str, gr.Button]:
 
         return on_keep
 
-    again = keep_fresh(show, [*(part for part, _ in updates.values()), ticket], [tab, zone])
+    again = keep_fresh(show, [*(part for part, _ in updates.values()), spare_ticket], [tab, zone])
     loaded, timer = page.load(None, None, [tab, zone], js="() => nanogpt.browser()"), gr.Timer(1)
     loaded.then(on_load, tab, ticket, **DIRECT).then(**again)
     gr.on([timer.tick, slider_state.change], None, slider_state, slider, js="(state) => nanogpt.slider(state)")
     start.click(on_start, [data, tab], ticket, **CONCURRENT).then(**again)
     more.click(on_more, [amount, tab], ticket, **CONCURRENT).then(**again)
     check.click(on_check, tab, ticket, **CONCURRENT).then(**again)
-    ticket.change(on_ticket, ticket, ticket, trigger_mode="multiple", **CONCURRENT)
+    for box in (ticket, spare_ticket):
+        box.change(on_ticket, box, ticket, trigger_mode="multiple", **CONCURRENT)
     stop.click(on_stop, **DIRECT).then(**again)
     # Gradio would check the value against the slider's first range, which follows the measured speed.
     send_steps.click(on_slide, slider, preprocess=False, trigger_mode="always_last", **DIRECT)

@@ -34,5 +34,4 @@ def test_no_other_event_writes_what_a_refresh_keeps(monkeypatch):
     for refresh in page.refreshes:
         others = {part for event in page.events if event is not refresh for part in event.outputs}
         shared = others & set(refresh.outputs)
-        # Others write the hidden ticket, and the text of the message, of which the refresh sets only the length.
-        assert all(isinstance(part, gr.Textbox) and (not part.visible or part.label == "Message") for part in shared)
+        assert all(part.label == "Message" for part in shared)  # the refresh sets only its greatest length
