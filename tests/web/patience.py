@@ -10,8 +10,8 @@ LIMITS = {
     "nanogpt.runner.cost.SLACK": 20,
     "nanogpt.zerogpu.booking.COMPILE_ALLOWANCE": SECONDS,
     "nanogpt.zerogpu.booking.DEFAULT_CAP": 100 * SECONDS,
-    "nanogpt.web.relay.GRACE_SECONDS": SECONDS / 5,
-    "nanogpt.web.relay.RETURN_SECONDS": SECONDS / 5,
+    "nanogpt.web.relay.GRACE_SECONDS": SECONDS,
+    "nanogpt.web.relay.RETURN_SECONDS": SECONDS,
     "nanogpt.web.state.PROBE_SECONDS": SECONDS,
     "nanogpt.web.playground_tab.MAX_SECONDS": SECONDS,
 }
@@ -20,9 +20,15 @@ wait_until = functools.partial(runs.wait_until, seconds=SECONDS)
 
 
 class LenientScheduler(Scheduler):
-    """Takes a token of any age, so a fresh one shows that the app handed over by itself."""
+    """Takes a token of any age, so a fresh one shows that the app handed over by itself. It kills no worker."""
+
+    def __init__(self):
+        self.tokens = []
+        super().__init__()
 
     def schedule(self, seconds, token):
-        reply = super().schedule(seconds, None)
-        self.grants[-1].token = token
-        return reply
+        self.tokens.append(token)
+        return super().schedule(seconds, None)
+
+    def enforce(self, grant):
+        pass

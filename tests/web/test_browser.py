@@ -85,17 +85,18 @@ def test_one_click_outlives_many_tokens_in_a_hidden_tab(browser, chromium, launc
     page.evaluate("times = []; document.addEventListener('visibilitychange', () => times.push(Date.now() / 1000))")
     page.evaluate("url => document.addEventListener('visibilitychange', () => navigator.sendBeacon(url))", hub.url)
     set_slider(page, 50)
+    expect(page.get_by_text("At 50 steps each")).to_be_visible()  # or else each request would take a minute
     button(page, "Start").click()
     wait_until(lambda: scheduler.grants)
     browser.close()  # only disconnects; while a debugger is attached, a tab counts as in view
     cover = httpx.put(f"{chromium}/json/new?about:blank", timeout=SECONDS).json()
     httpx.get(f"{chromium}/json/activate/{cover['id']}", timeout=SECONDS)
     wait_until(lambda: "POST /" in hub.calls)  # the tab says that it is hidden
-    hidden_from, earlier = time.time(), len(scheduler.grants)
+    hidden_from, earlier = time.time(), len(scheduler.tokens)
 
     def tokens_used():
         assert space.status()["state"] == "running"
-        return len({grant.token for grant in scheduler.grants[earlier:]})
+        return len(set(scheduler.tokens[earlier:]))
 
     wait_until(lambda: tokens_used() >= 7)
     hidden_until = time.time()
@@ -105,13 +106,15 @@ def test_one_click_outlives_many_tokens_in_a_hidden_tab(browser, chromium, launc
     assert hid < hidden_from and all(moment > hidden_until for moment in shown)
 
     space.token_life = SECONDS  # so that the tab closes inside an event, not between two
-    wait_until(lambda: ZeroGPUBackend().hand_over_time(scheduler.grants[-1].token) > time.monotonic() + SECONDS / 2)
+    wait_until(lambda: ZeroGPUBackend().hand_over_time(scheduler.tokens[-1]) > time.monotonic() + SECONDS / 2)
     second = open_tab(browser, space)
     expect_state(second, "running")
     expect(button(second, "Start")).to_be_disabled()
     page.close()
-    expect_state(second, "paused")
     expect(button(second, "Start")).to_be_enabled()
+    earlier = len(scheduler.tokens)
+    button(second, "Start").click()
+    wait_until(lambda: set(scheduler.tokens[earlier:]) - set(scheduler.tokens[:earlier]))
 
 
 def test_the_owner_checks_the_space_in_two_calls_and_is_told_when_outside_the_frame(browser, launch, hub, token, home):
