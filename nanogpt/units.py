@@ -2,15 +2,24 @@
 
 import re
 
-_DURATION = re.compile(r"(?:(\d+(?:\.\d+)?) ?h)? ?(?:(\d+(?:\.\d+)?) ?m(?:in)?)? ?(?:(\d+(?:\.\d+)?) ?s?)?")
+_GROUPED = r"[1-9][0-9]{0,2}(?:,[0-9]{3})+"  # 1,000
+_NUMBER = rf"({_GROUPED}|[0-9]+(?:\.[0-9]+)?)"
+_DURATION = re.compile(
+    rf"(?:{_NUMBER} ?(?:h|hrs?|hours?))? ?(?:{_NUMBER} ?(?:m|mins?|minutes?))? ?(?:{_NUMBER} ?(?:s|secs?|seconds?)?)?"
+)
+
+
+def ungrouped(text: str) -> str:
+    """A whole number such as "1,000" without its commas. Any other text stays as it is."""
+    return text.replace(",", "") if re.fullmatch(_GROUPED, text.strip()) else text
 
 
 def parse_duration(text: str) -> float:
-    """Seconds in "90s", "5m", "2h" or "1h30m". A bare number counts seconds."""
-    match = _DURATION.fullmatch(text.strip().lower())
+    """Seconds in "90s", "5 min", "2 hours" or "1h30m". A bare number counts seconds."""
+    match = _DURATION.fullmatch(" ".join(text.lower().split()))
     if not match or not any(match.groups()):
         raise ValueError(f"{text!r} is not a duration; write it like 90s, 5m or 2h")
-    return sum(float(part or 0) * unit for part, unit in zip(match.groups(), (3600, 60, 1), strict=True))
+    return sum(float(ungrouped(part)) * unit for part, unit in zip(match.groups("0"), (3600, 60, 1), strict=True))
 
 
 def duration(seconds: float) -> str:

@@ -16,7 +16,7 @@ Preset = Annotated[str | None, Option(help="tiny, mini, small, medium, large, cl
 ConfigFile = Annotated[Path | None, Option("--config", metavar="FILE", help="Settings in TOML or JSON.")]
 Pairs = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="One setting. May be repeated.")]
 Data = Annotated[str | None, Option(metavar="SOURCE", help="A file, folder, glob, Hub dataset, or `sample`.")]
-Steps = Annotated[int | None, Option(help="Steps in the whole run. Overrides a budget.")]
+Steps = Annotated[str | None, Option(metavar="INTEGER", help="Steps in the whole run. Overrides a budget.")]
 Budget = Annotated[str | None, Option(help="Device time for the whole run: 90s, 5m, 2h. It picks the size too.")]
 More = Annotated[str | None, Option(metavar="AMOUNT", help="Train a finished run further: 500 steps, or 5m.")]
 InitFrom = Annotated[str | None, Option(metavar="MODEL", help="A run, a folder or a Hub model to fine-tune.")]

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 
 from nanogpt.errors import UserError
-from nanogpt.units import parse_duration
+from nanogpt.units import parse_duration, ungrouped
 
 FINEWEB_EDU = "HuggingFaceFW/fineweb-edu:sample-10BT"
 SAMPLE = "sample"
@@ -172,6 +172,8 @@ def typed(values: Overrides) -> dict[str, Any]:
             continue
         if isinstance(value, str) and value.lower() in ("none", "null", "") and _is_optional(key):
             value = None
+        if isinstance(value, str) and Settings.model_fields[key].annotation in (int, int | None):
+            value = ungrouped(value)
         try:
             result[key] = _ADAPTERS[key].validate_python(value)
         except ValidationError as error:

@@ -25,10 +25,10 @@ class More(NamedTuple):
     def parse(cls, value: object) -> Self:
         """A whole number counts steps, and a number with a unit is device time."""
         text = str(value).strip().lower()
-        if re.fullmatch(r"[0-9]{1,9}", text) and int(text):
-            return cls(int(text), None)
+        if re.fullmatch(r"[0-9]{1,9}", steps := units.ungrouped(re.sub(r"\s*steps?$", "", text))) and int(steps):
+            return cls(int(steps), None)
         try:
-            if text.endswith(("h", "m", "s")) and 1 <= (seconds := units.parse_duration(text)) <= 10**9:
+            if text[-1:].isalpha() and 1 <= (seconds := units.parse_duration(text)) <= 10**9:
                 return cls(None, seconds)
         except ValueError:
             pass

@@ -1,11 +1,15 @@
 import json
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from nanogpt.config.files import parse_pairs, read_settings
 from nanogpt.config.presets import PRESETS
+from nanogpt.config.settings import typed
 from nanogpt.errors import UserError
 from nanogpt.model.spec import new_settings
+from nanogpt.runner.more import More
 from nanogpt.units import duration, parse_duration
 
 
@@ -94,3 +98,21 @@ def test_durations():
         90,
     ]
     assert [duration(seconds) for seconds in (22_200, 300, 61, 0.2)] == ["6 h 10 min", "5 min", "1 min 1 s", "0 s"]
+
+
+@given(st.integers(1, 10**8))
+def test_an_amount_can_be_typed_as_it_is_shown(number):
+    for amount in (More(number, None), More(None, number if number < 3600 else number // 60 * 60)):
+        assert More.parse(str(amount)) == amount
+    assert More.parse(f"{number:,}").steps == typed({"steps": f"{number:,}"})["steps"] == number
+
+
+@pytest.mark.parametrize("text", ["5 min", "5 Minutes", "5mins", " 300  seconds ", "4 min 60 sec"])
+def test_five_minutes_can_be_spelled_out(text):
+    assert More.parse(text).seconds == typed({"budget": text})["budget"] == 300
+
+
+@pytest.mark.parametrize("text", ["1,5", "1,5 min", "1.000", "0,500", "1,00"])
+def test_a_comma_or_point_that_may_mark_decimals_is_not_guessed_at(text):
+    with pytest.raises(UserError):
+        More.parse(text)
