@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from nanogpt.errors import UserError
 
 __all__ = ["Run", "UserError", "__version__"]
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 if TYPE_CHECKING:
     from nanogpt.api import Run

@@ -152,9 +152,9 @@ def _score_parts(tasks: Scores) -> Parts:
 def _stage_parts(name: str, record: Record) -> Parts:
     """An adapter is exported, because PEFT would look for `subfolder` in the base model too."""
     lines = []
-    for stage in stages.kept(record):
+    for stage in record.finished_models:
         bits = None if stage.val_loss is None else bits_per_byte(stage.val_loss, record.data.bytes_per_token)
-        export = f"nanogpt export {name} FOLDER --stage {stage.start}"
+        export = f"nanogpt export {name} FOLDER --stage {stage.step}"
         way = export if record.settings.lora_rank else f'subfolder="{stages.folder_of(stage)}"'
         lines.append(f"- `{way}`" + (f": {bits:.3f} bits per byte" if bits else ""))
     return {"stages": "\n".join(["The models that were finished before it trained more:", "", *lines])} if lines else {}

@@ -232,8 +232,8 @@ def _files_to_push(remote: Remote, run: RunFolder, newest: Checkpoint, write_car
     lost = _data_files(record).keys() - {*names, *remote.files, f"data/{VALIDATION_FILE}"}
     if with_data and lost:
         raise UserError(f"The run's {min(lost)} is missing or damaged, here and in the repo. Restore it.")
-    for stage in stages.kept(record):
-        is_known = remote.record and stage in remote.record.stages
+    for stage in record.finished_models:
+        is_known = remote.record and stage in remote.record.finished_models
         if not (is_known and remote.files.keys() >= set(stages.file_names(newest, stage))):
             names += stages.link_into(newest, run, stage)
     return names
@@ -257,7 +257,7 @@ def _is_news(ending: Activity | None, remote: Remote, snapshot: Checkpoint) -> b
 
 def _operations(run: RunFolder, snapshot: Checkpoint, remote: Remote, names: list[str]) -> list[CommitOperation]:
     status = run.live.hub.read()
-    dropped = set(stages.kept(remote.record) if remote.record else ()) - set(snapshot.record.stages)
+    dropped = set(remote.record.finished_models if remote.record else ()) - set(snapshot.record.finished_models)
     replaced = [
         *ALL_FILES,
         last_start.FILE,

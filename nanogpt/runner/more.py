@@ -9,8 +9,6 @@ from nanogpt.errors import UserError
 from nanogpt.model.spec import spec_for
 from nanogpt.runner.cost import Cost
 from nanogpt.runner.plan import MEMORISING
-from nanogpt.store import stages
-from nanogpt.store.checkpoint import Checkpoint
 from nanogpt.store.record import Record, Stage
 from nanogpt.train import execution, schedule
 
@@ -38,7 +36,7 @@ class More(NamedTuple):
         return f"{self.steps:,} steps" if self.steps else units.duration(self.seconds or 0)
 
 
-def with_stage(current: Checkpoint, record: Record, more: More, kind: DeviceKind) -> Record:
+def with_stage(record: Record, more: More, kind: DeviceKind) -> Record:
     """Asking again for a stage that is under way only resumes it, so an interrupted command can be repeated."""
     if record.settings.open_ended:
         raise UserError("This run is open-ended, so it has no end to go past. Starting it trains it further.")
@@ -62,11 +60,10 @@ def with_stage(current: Checkpoint, record: Record, more: More, kind: DeviceKind
         held_before=record.held_seconds,
         peak=schedule.stage_peak(record.step, total - record.step),
         val_loss=record.val_loss,
-        weights_digest=current.digests[current.weights_file],
     )
     earlier = tuple(old for old in record.stages if old.start < stage.start)  # one that took no step is replaced
     longer = record.replace(
-        stages=stages.within_limit((*earlier, stage), current),
+        stages=(*earlier, stage),
         total_steps=total,
         length_is_fixed=more.seconds is None,
         finished=None,
@@ -80,10 +77,7 @@ def with_stage(current: Checkpoint, record: Record, more: More, kind: DeviceKind
 def describe_stage(before: Record, after: Record, more: More) -> str:
     if before.stage and before.stage == after.stage:
         return f"The run goes on with the {more} added at step {before.stage.start:,}."
-    notices = [f"Training {more} more. The finished model of step {before.step:,} is kept."]
-    for stage in set(stages.kept(before)) - set(after.stages):
-        if stage.start < before.step:
-            notices.append(f"The model of step {stage.start:,} is dropped, to stay in {units.size(stages.MAX_BYTES)}.")
+    notices = [f"Training {more} more."]
     if (passes := after.total_steps * after.settings.tokens_per_step / max(1, after.data.tokens)) > 1:
         notices.append(f"That is more than the data holds: by its end the run will have read it {passes:,.1f} times.")
         if spec_for(after.settings).for_repeated_data(after.settings):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
+from nanogpt import units
 from nanogpt.config.settings import Overrides
 from nanogpt.errors import Unreachable, UserError
 from nanogpt.hub import mirror
@@ -19,6 +20,7 @@ from nanogpt.runner.more import More, describe_stage, with_stage
 from nanogpt.runner.overrides import reconcile
 from nanogpt.store import checkpoint, metrics, named_data, stages, tensorboard
 from nanogpt.store.checkpoint import Checkpoint, Damaged
+from nanogpt.store.record import Record
 from nanogpt.store.run import RunFolder
 from nanogpt.store.validation import check_data
 from nanogpt.text_files import Notify
@@ -66,7 +68,7 @@ def open_run(
     if current:
         record = reconcile(current.record, overrides)
         if more:
-            record = with_stage(current, record, more, backend.kind(record.settings.device))
+            record = with_stage(record, more, backend.kind(record.settings.device))
     elif more:
         raise checkpoint.missing(run)
     else:
@@ -98,18 +100,30 @@ def open_run(
     if not new and not record.finished:
         yield Waiting("Checking the data")
         record = check_data(run, replace(current, record=record), notify)
-    if not new and record != current.record:
-        was = current.record
-        if record.stage and record.stage != was.stage:
-            stages.keep(run, current, record.stage)
-        current = checkpoint.amend(run, current, record.saved_by(start_id))
-        stages.remove_dropped(run, record)
-        if not more and record.total_steps != was.total_steps:
-            notify(f"The run is now {record.total_steps:,} steps long, and its rate follows the new schedule.")
-    if more and found.current:
-        notify(describe_stage(found.current.record, record, more))
+    if more:
+        notify(describe_stage(current.record, record, more))
+    elif record.total_steps != current.record.total_steps:
+        notify(f"The run is now {record.total_steps:,} steps long, and its rate follows the new schedule.")
+    if not new:
+        current = save_changes(run, current, record, start_id, notify)
     metrics.truncate(run.metrics, record.step)
     return current
+
+
+def save_changes(run: RunFolder, current: Checkpoint, record: Record, start_id: str, notify: Notify) -> Checkpoint:
+    """If the changes make a finished run longer, its finished model is kept."""
+    was = current.record
+    if record == was:
+        return current
+    if was.finished and not record.finished:
+        record = record.replace(finished_models=stages.keep(run, current))
+        notify(f"The finished model of step {was.step:,} is kept.")
+    saved = checkpoint.amend(run, current, record.saved_by(start_id))
+    dropped = [model for model in was.finished_models if model not in record.finished_models]
+    stages.remove(run, dropped)
+    for model in dropped:
+        notify(f"The model of step {model.step:,} is dropped, to stay in {units.size(stages.MAX_BYTES)}.")
+    return saved
 
 
 def recover(request: TrainRequest, start_id: str, notify: Notify) -> Generator[Waiting, None, Recovered]:

@@ -16,7 +16,7 @@ from nanogpt.runner.backend import Backend
 from nanogpt.runner.events import Controls, Ended, EndOfStart, Event, Notice, Saved, Waiting
 from nanogpt.runner.loop import Runner
 from nanogpt.runner.overrides import reconcile
-from nanogpt.runner.resume import Recovered, TrainRequest, open_run, recover
+from nanogpt.runner.resume import Recovered, TrainRequest, open_run, recover, save_changes
 from nanogpt.store import checkpoint, lock
 from nanogpt.store.live import Activity, State
 from nanogpt.store.metrics import History, truncate
@@ -55,9 +55,8 @@ def fetch(request: TrainRequest) -> bool:
     with lock.hold(run, request.who) as holder:
         try:
             found = _result_of(recover(request, holder.start_id, run.log))
-            current = checkpoint.latest(run)
-            if current and (record := reconcile(current.record, request.overrides)) != current.record:
-                checkpoint.amend(run, current, record.saved_by(holder.start_id))
+            if current := found.current:
+                save_changes(run, current, reconcile(current.record, request.overrides), holder.start_id, run.log)
         finally:
             _remove_if_empty(run)
     return found.hub_answered

@@ -10,13 +10,16 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from pydantic_core import from_json
+
 from nanogpt.data.source import digest
 from nanogpt.errors import UserError
+from nanogpt.files import atomic_write
 from nanogpt.model.spec import ADAPTER_CONFIG, ADAPTER_WEIGHTS, SPECS, WEIGHTS, ModelSpec, spec_for
+from nanogpt.store.formats import FORMAT, upgraded
 from nanogpt.store.record import Record
 from nanogpt.store.run import RunFolder, home
 
-FORMAT = 2  # the newest
 MANIFEST = "manifest.json"
 RECORD = "run.json"
 OPTIMIZER = "optimizer.safetensors"
@@ -45,6 +48,7 @@ class Checkpoint:
     record: Record
     digests: dict[str, str]
     trained_at: float | None = None  # Unix time of its last step. Version 0.1 stored none.
+    format: int = FORMAT
 
     @classmethod
     def read(cls, folder: Path) -> "Checkpoint":
@@ -59,12 +63,13 @@ class Checkpoint:
             digests = dict(manifest["files"])
             if digest(folder / RECORD) != digests[RECORD]:
                 raise ValueError(f"{RECORD} has changed")
-            record, when = Record.model_validate_json((folder / RECORD).read_bytes()), manifest.get("trained_at")
-            found = cls(folder, record, digests, when if when and 0 < when < _LATEST_TIME else None)
+            record = Record.model_validate(upgraded(from_json((folder / RECORD).read_bytes()), manifest["format"]))
+            when = manifest.get("trained_at")
+            found = cls(folder, record, digests, when if when and 0 < when < _LATEST_TIME else None, manifest["format"])
             if not set(found.model_files) <= digests.keys() <= set(_all_files(found.model_files)):
                 raise ValueError(f"{MANIFEST} lists the wrong files")
             return found
-        except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+        except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise Damaged(f"{folder.name} is damaged ({error})") from None
 
     def verify(self) -> "Checkpoint":
@@ -136,7 +141,6 @@ def commit(run: RunFolder, staging: Path, record: Record) -> Checkpoint:
 
 
 def _commit(run: RunFolder, staging: Path, record: Record, trained_at: float | None) -> Checkpoint:
-    (staging / RECORD).write_text(record.model_dump_json(indent=1), encoding="utf-8")
     for folder in filter(Path.exists, (staging, staging / BEST)):
         spec_for(record.settings).write_code(folder)
     by_inode: dict[int, str] = {}  # best/ is often hard-linked to the latest weights: hash those once
@@ -145,9 +149,18 @@ def _commit(run: RunFolder, staging: Path, record: Record, trained_at: float | N
         if (path := staging / name).exists():
             inode = path.stat().st_ino
             digests[name] = by_inode[inode] = by_inode.get(inode) or digest(path)
-    manifest = {"format": record.format, "files": digests, "trained_at": trained_at}
-    (staging / MANIFEST).write_text(json.dumps(manifest, indent=1))
-    return install(run, Checkpoint(staging, record, digests, trained_at))
+    return install(run, rewrite(Checkpoint(staging, record, digests, trained_at), record))
+
+
+def rewrite(staged: Checkpoint, record: Record) -> Checkpoint:
+    """Give a checkpoint in a scratch folder a new record. Its old one may be a hard link, so is replaced."""
+    with atomic_write(staged.folder / RECORD) as partial:
+        partial.write_text(record.model_dump_json(indent=1), encoding="utf-8")
+    digests = staged.digests | {RECORD: digest(staged.folder / RECORD)}
+    manifest = {"format": FORMAT, "files": digests, "trained_at": staged.trained_at}
+    with atomic_write(staged.folder / MANIFEST) as partial:
+        partial.write_text(json.dumps(manifest, indent=1, sort_keys=True))
+    return Checkpoint(staged.folder, record, digests, staged.trained_at)
 
 
 def install(run: RunFolder, staged: Checkpoint) -> Checkpoint:

@@ -5,19 +5,14 @@ import operator
 import re
 from typing import Annotated, Any, Self
 
-from pydantic import Field, FiniteFloat, SerializerFunctionWrapHandler, field_serializer, field_validator
+from pydantic import Field, FiniteFloat, field_validator
 
 from nanogpt.config.settings import MAX_STEPS, Precision, Settings
 from nanogpt.data.order import Cursor
 from nanogpt.data.source import FrozenModel, Source
 from nanogpt.data.stream import Span
-from nanogpt.model.spec import spec_for
 
 VALIDATION_FILE = "validation.safetensors"  # in the run's data folder
-
-# Version 0.1 refuses a key that it does not know, so these are stored only when they are set.
-_NEWER_SETTINGS = ("lora_rank", "prompt_column", "response_column", "system_column", "open_ended")
-_NGRAM_SETTINGS = ("ngram_rows", "ngram_lr")  # likewise, but 0 is a value
 
 # A record may come from anyone, so each number has a range in which it can be computed with and shown.
 Count = Annotated[int, Field(ge=0, lt=2**63)]
@@ -79,19 +74,22 @@ class Best(FrozenModel):
 
 
 class Stage(FrozenModel):
-    """What one Train more added to a finished run, and the model that it began from."""
+    """What one Train more added to a finished run."""
 
-    start: Count  # that model's step
+    start: Count  # the step at which it began
     steps: Count | None  # as asked for, or else
     seconds: Seconds | None
     held_before: Seconds
     peak: float = Field(gt=0, le=1)  # its highest learning rate, as a share of the run's
-    val_loss: FiniteFloat | None
-    weights_digest: str | None  # None once the model is dropped to save space
+    val_loss: FiniteFloat | None  # when it began
 
-    @property
-    def is_kept(self) -> bool:
-        return self.weights_digest is not None
+
+class FinishedModel(FrozenModel):
+    """The weights that a run had finished with, before it was made longer."""
+
+    step: Count
+    val_loss: FiniteFloat | None
+    digest: str
 
 
 class Record(FrozenModel):
@@ -106,7 +104,8 @@ class Record(FrozenModel):
     total_steps: Count
     length_is_fixed: bool = True  # a budget's number of steps is an estimate until the learning rate starts to decay
     finished: str | None = None  # the reason, once it has
-    stages: tuple[Stage, ...] = Field((), exclude_if=operator.not_)
+    stages: tuple[Stage, ...] = ()
+    finished_models: tuple[FinishedModel, ...] = ()  # those that are kept, oldest first
 
     step: Count = 0
     cursor: Cursor = Cursor()
@@ -121,18 +120,6 @@ class Record(FrozenModel):
     held_seconds: Seconds = 0
     step_seconds: Seconds = 0
     peak_memory: Count = 0
-
-    @field_serializer("settings", mode="wrap", when_used="json")
-    def _omit_unused_settings(self, settings: Settings, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        unused = [key for key in _NEWER_SETTINGS if not getattr(settings, key)]
-        unused += [key for key in _NGRAM_SETTINGS if getattr(settings, key) is None]
-        return {key: value for key, value in dump(settings).items() if key not in unused}
-
-    @property
-    def format(self) -> int:
-        """The oldest checkpoint format that can hold it."""
-        s = self.settings
-        return 2 if s.lora_rank or s.open_ended or spec_for(s).code or self.is_chat or self.stages else 1
 
     @property
     def stage(self) -> Stage | None:

@@ -4,7 +4,6 @@ import re
 from typing import Any, NamedTuple
 
 from nanogpt.errors import UserError
-from nanogpt.store import stages
 from nanogpt.store.record import Record, bits_per_byte
 
 LATEST, BEST = "latest", "best"
@@ -26,7 +25,7 @@ def choices_of(record: Record) -> list[Weights]:
     """The latest first, and no step twice."""
     found = [(LATEST, "Latest", record.step, record.val_loss)]
     found += [(BEST, "Best", record.best.step, record.best.loss)] if record.best else []
-    found += [(f"step-{each.start}", "Finished", each.start, each.val_loss) for each in reversed(stages.kept(record))]
+    found += [(f"step-{each.step}", "Finished", each.step, each.val_loss) for each in record.finished_models[::-1]]
     by_step: dict[int, Weights] = {}
     for key, title, step, loss in found:
         bits = None if loss is None else bits_per_byte(loss, record.data.bytes_per_token)

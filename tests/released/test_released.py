@@ -10,7 +10,7 @@ import torch
 
 from nanogpt.train.trainer import Trainer
 from tests.released import sources
-from tests.runs import latest, rows, trained
+from tests.runs import rows, trained
 
 HERE = Path(__file__).parent
 
@@ -50,16 +50,6 @@ def test_a_released_run_whose_converted_copy_is_lost_reads_its_csv_as_it_did(hom
     (tmp_path / "reviews.csv").write_bytes(sources.reviews_csv())
     trained(data=str(tmp_path / "reviews.csv"))
     assert token_crcs == expected["token_crcs"]
-
-
-def test_a_released_run_that_goes_on_gains_no_key_that_the_release_would_refuse(home):
-    def keys(value):
-        return {key: keys(inner) for key, inner in value.items()} if isinstance(value, dict) else None
-
-    released("sample", home)
-    before = json.loads((latest().folder / "run.json").read_text())
-    after = json.loads((trained().folder / "run.json").read_text())
-    assert keys(after | {"lineage": {}}) == keys(before | {"lineage": {}})
 
 
 def test_a_released_run_on_the_sample_goes_on(home):

@@ -1,6 +1,5 @@
 """Train more, and open-ended runs."""
 
-import json
 import shutil
 
 import pytest
@@ -108,6 +107,21 @@ def test_each_finished_model_stays_available_after_the_disk_is_lost(token, hub, 
     assert transformers.AutoModelForCausalLM.from_pretrained(REPO, subfolder="stages/step-2").config.vocab_size == 512
 
 
+@pytest.mark.parametrize(
+    ("first", "then"),
+    [
+        ({"steps": 2}, {"steps": 4}),
+        ({"budget": 8}, {"budget": 16}),
+        ({"steps": 6, "eval_every": 1, "patience": 1, "lr": 0, "embedding_lr": 0, "head_lr": 0}, {"patience": 0}),
+    ],
+    ids=str,
+)
+def test_a_finished_run_that_is_made_longer_in_any_way_keeps_its_model(clock, tmp_path, first, then):
+    step, finished = trained(**first).record.step, weights()
+    assert trained(**then).record.step > step
+    assert exported(tmp_path, step) == finished
+
+
 def test_only_the_newest_models_that_fit_are_kept_on_disk_and_on_the_hub(token, hub, home, monkeypatch):
     size = (trained(steps=1, hub=REPO).folder / "model.safetensors").stat().st_size
     monkeypatch.setattr(stages, "MAX_BYTES", 2 * size)
@@ -164,7 +178,6 @@ def test_an_open_ended_run_has_a_level_rate_and_no_last_step():
     now = Run("run").train(data="sample", open_ended=True, until_step=5, progress=False, **MICRO)
     assert (now.state, now.step, now.total_steps) == ("paused", 5, None)
     assert len({row["lr"] for row in rows()}) == 1
-    assert json.loads((latest().folder / "manifest.json").read_text())["format"] == 2
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,6 @@ def test_it_resumes_from_the_hub_and_trains_more_exactly(hub, token, home):
     assert tables(trained(more=4, per_request=3)).any()
     assert weights() == weights("whole")
     assert {CODE, f"best/{CODE}", f"stages/step-6/{CODE}"} <= hub.model("owner/run").files.keys()
-    assert json.loads((latest().folder / "manifest.json").read_text())["format"] == 2
 
 
 @pytest.mark.slow

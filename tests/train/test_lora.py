@@ -61,11 +61,6 @@ def test_a_checkpoint_holds_the_adapter_alone(base):
     assert len(load_file(checkpoint.folder / "adapter_model.safetensors")) == 2 * 7 * 2  # layers, matrices, A and B
 
 
-@pytest.mark.parametrize(("rank", "format"), [(4, 2), (0, 1)])
-def test_only_an_adapter_needs_the_new_format(base, rank, format):
-    assert json.loads((adapted(lora_rank=rank).folder / "manifest.json").read_text())["format"] == format
-
-
 @pytest.mark.parametrize("loader", [transformers.AutoModelForCausalLM, peft.AutoPeftModelForCausalLM])
 def test_stock_libraries_load_the_repo_by_name(base, token, loader):
     ours = logits(load_model(adapted(hub="owner/run").folder))
