@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -217,18 +217,38 @@ def keep_milestone(run: RunFolder, checkpoint: Checkpoint) -> None:
 
 
 def link(source: Path, target: Path, names: Iterable[str]) -> None:
-    for name in names:
+    link_files({name: source / name for name in names}, target)
+
+
+def link_files(files: Mapping[str, Path], target: Path) -> None:
+    for name, path in files.items():
         (target / name).parent.mkdir(parents=True, exist_ok=True)
         try:
-            (target / name).hardlink_to(source / name)
+            (target / name).hardlink_to(path)
         except FileNotFoundError:
             raise
         except OSError:  # this file system has no hard links
-            shutil.copyfile(source / name, target / name)
+            shutil.copyfile(path, target / name)
+
+
+@contextmanager
+def scratch_beside(run: RunFolder) -> Iterator[RunFolder]:
+    """A place out of sight to build the run in, or to move it to. If its process dies, `sweep` removes it."""
+    run.folder.parent.mkdir(parents=True, exist_ok=True)
+    with scratch(RunFolder(run.folder.parent), "run") as folder:
+        yield RunFolder(folder / run.name)
+
+
+def sweep(home: Path) -> None:
+    """Remove what killed forks and deletions left in the folder of all runs."""
+    for folder in home.glob(".scratch-*-run-*"):
+        if (made_by := re.match(r"\.scratch-(\d{1,9})-", folder.name)) and not _is_alive(int(made_by[1])):
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def remove_leftovers(run: RunFolder) -> None:
     """Remove what killed processes left behind, and any save that an orphaned worker has begun."""
+    sweep(run.folder.parent)
     for folder in run.folder.glob(".scratch-*"):
         snapshot_of = re.match(r"\.scratch-(\d{1,9})-snapshot-", folder.name)
         if not (snapshot_of and _is_alive(int(snapshot_of[1]))):

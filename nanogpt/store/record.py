@@ -17,6 +17,7 @@ VALIDATION_FILE = "validation.safetensors"  # in the run's data folder
 # A record may come from anyone, so each number has a range in which it can be computed with and shown.
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 Seconds = Annotated[float, Field(gt=-1e12, lt=1e12, allow_inf_nan=False)]
+SetAsideName = Annotated[str, Field(pattern=r"^set-aside/step-[0-9a-f-]{1,60}$")]
 Lineage = dict[str, Count]  # a vector clock: start_id -> how many checkpoints that Start saved
 
 
@@ -100,12 +101,15 @@ class Record(FrozenModel):
     data: Data
     parameters: Count  # with LoRA, those of the frozen base
     base_licence: str | None = Field(None, max_length=200, exclude_if=operator.not_)
+    base_digest: str | None = None  # with LoRA, of the run's own copy of its base, if it needs one
+    is_redacted: bool = False  # it lacks the names, paths and prompts that a model repo does not get
 
     total_steps: Count
     length_is_fixed: bool = True  # a budget's number of steps is an estimate until the learning rate starts to decay
     finished: str | None = None  # the reason, once it has
     stages: tuple[Stage, ...] = ()
     finished_models: tuple[FinishedModel, ...] = ()  # those that are kept, oldest first
+    set_aside: dict[SetAsideName, str] = {}  # the digest of each copy that lost to one trained apart from it
 
     step: Count = 0
     cursor: Cursor = Cursor()
