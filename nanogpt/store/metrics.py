@@ -10,8 +10,12 @@ from typing import IO, Any, NamedTuple
 
 from pydantic_core import from_json
 
+from nanogpt.files import atomic_write
+
 Row = dict[str, Any]
 
+FILE = "metrics.jsonl"
+IS_PUBLIC = "sample_is_public"  # in a row whose sample quotes nothing of the user's
 CURVE_POINTS = 250  # a curve has at most twice this many
 MAX_CHARTED = 1e9  # far above this, rounding leaves a chart's axis no room between its ticks
 
@@ -48,6 +52,32 @@ def truncate(path: Path, step: int) -> None:
     """Drop the rows after `step`: no checkpoint holds those steps, so they will be repeated."""
     if path.exists():
         os.truncate(path, length_through(path, step))
+
+
+def take_samples(path: Path, samples: Path) -> bool:
+    """Take the samples that are not public out of the file, and write their whole rows to `samples`, if any."""
+    taken = []
+    with atomic_write(path) as partial, path.open("rb") as lines, partial.open("wb") as rest:
+        for line in lines:
+            if b'"sample"' not in line or ((row := _parse(line)) and row.get(IS_PUBLIC)):
+                rest.write(line)
+            elif row:
+                taken.append(line)
+                rest.write(_without_sample(row))
+    if taken:
+        samples.write_bytes(b"".join(taken))
+    return bool(taken)
+
+
+def put_samples(path: Path, samples: Path) -> None:
+    """Undo `take_samples`."""
+    whole = {_without_sample(row): line for line in samples.read_bytes().splitlines(True) if (row := _parse(line))}
+    with atomic_write(path) as partial, path.open("rb") as lines, partial.open("wb") as merged:
+        merged.writelines(whole.get(line, line) for line in lines)
+
+
+def _without_sample(row: Row) -> bytes:
+    return (json.dumps({key: value for key, value in row.items() if key != "sample"}) + "\n").encode()
 
 
 def _backwards(file: IO[bytes]) -> Iterator[tuple[Row, int]]:

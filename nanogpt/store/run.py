@@ -13,6 +13,7 @@ from logging.handlers import RotatingFileHandler
 from pathlib import Path
 
 from nanogpt.errors import UserError, redact
+from nanogpt.store import metrics
 from nanogpt.store.live import LiveStatus
 
 DEFAULT_NAME = "default"
@@ -53,7 +54,7 @@ class RunFolder:
 
     @property
     def metrics(self) -> Path:
-        return self.folder / "metrics.jsonl"
+        return self.folder / metrics.FILE
 
     @property
     def log_file(self) -> Path:

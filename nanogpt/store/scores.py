@@ -86,6 +86,17 @@ def merge(source: Path, target: Path) -> list[str]:
     return [FILE] * bool(entries)
 
 
+def rename_files(folder: Path, name: str) -> None:
+    """Call each of the user's files `name`. A dataset on the Hub, which has a slash, keeps its own."""
+
+    def renamed(entry: _Entry) -> _Entry:
+        score = entry.score if "/" in entry.score.source else entry.score.model_copy(update={"source": name})
+        return entry.model_copy(update={"score": score})
+
+    if entries := _entries(folder):
+        _write(folder, map(renamed, entries))
+
+
 def rows(scores: Mapping[TaskName, TaskScore]) -> list[list[str]]:
     """A table, with its header first."""
     has_steps = any(score.step is not None for score in scores.values())

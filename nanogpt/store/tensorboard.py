@@ -22,5 +22,5 @@ def write_events(run: RunFolder, after_step: int, last_step: int) -> None:
             for name, value in row.items():
                 if isinstance(value, str):
                     writer.add_text(name, "    " + value.replace("\n", "\n    "), step)  # a Markdown code block
-                elif value is not None:
+                elif value is not None and name != metrics.IS_PUBLIC:
                     writer.add_scalar(name, value, step)
