@@ -12,7 +12,7 @@ from nanogpt.config.settings import REPO_ID, is_free, is_int, typed
 from nanogpt.data.source import HUB_PREFIX
 from nanogpt.errors import UserError, require
 from nanogpt.evaluate.model import Model, Options
-from nanogpt.store import checkpoint, lock, scores, stages
+from nanogpt.store import checkpoint, lock, scores
 from nanogpt.store.run import RunFolder
 from nanogpt.store.scores import Progress, Scores
 from nanogpt.store.status import Status, status
@@ -87,7 +87,7 @@ class Run:
         from nanogpt.runner.events import Controls
         from nanogpt.runner.foreground import train_in_foreground
         from nanogpt.runner.monitor import Monitor
-        from nanogpt.runner.resume import TrainRequest
+        from nanogpt.runner.request import TrainRequest
 
         repo = self._repo_by_name() if all(is_free(key) and key != "hub" for key in overrides) else None
         request = TrainRequest(self.files, overrides, repo, until_step=until_step, more=more, keep=keep)
@@ -239,17 +239,12 @@ class Run:
     def whole(self) -> Iterator[dict[str, Path]]:
         """Every file of the run as it is now, by its place in a copy of the run's folder."""
         from nanogpt.export import card
-        from nanogpt.hub.repos import complete_snapshot
-        from nanogpt.model.adapter import Base
+        from nanogpt.hub.pull import whole_files
 
         with checkpoint.snapshot(self.files) as newest:
-            names = complete_snapshot(self.files, newest, card.write, with_data=True)
-            names += stages.gather(newest, self.files)
-            places = {name: f"{checkpoint.name_of(0)}/{name}" for name in newest.files}
-            files = {places.get(name, name): newest.folder / name for name in names}
-            if newest.record.settings.lora_rank and (base := Base.of(newest.folder)).is_kept:
-                files |= {f"{file.parent.name}/{file.name}": file for file in base.locate(newest.folder).iterdir()}
-            yield files
+            files = whole_files(self.files, newest)
+            files |= {name: newest.folder / name for name in card.write(newest.folder, self.name, newest.record)}
+            yield {f"{checkpoint.name_of(0)}/{name}": newest.folder / name for name in newest.files} | files
 
     def load(self, *, best: bool = False, stage: int | None = None, device: str | None = None) -> Model:
         from nanogpt.evaluate.inference import LoadedModel
@@ -275,15 +270,17 @@ class Run:
 
     def events(self, backend: "Backend", controls: "Controls", **request: Any) -> Generator["Event", None, None]:
         """Train, yielding events. The last is `Ended`."""
-        from nanogpt.runner import resume, training
+        from nanogpt.runner import training
+        from nanogpt.runner.request import TrainRequest
 
-        return training.train(resume.TrainRequest(self.files, **request), backend, controls)
+        return training.train(TrainRequest(self.files, **request), backend, controls)
 
     def fetch(self, **request: Any) -> None:
         """Download the run from the Hub, if the Hub's copy is ahead."""
-        from nanogpt.runner import resume, training
+        from nanogpt.runner import training
+        from nanogpt.runner.request import TrainRequest
 
-        training.fetch(resume.TrainRequest(self.files, **request))
+        training.fetch(TrainRequest(self.files, **request))
 
     def _score(
         self, data: PathLike | None, against: str | None, best: bool, device: str | None
@@ -311,7 +308,12 @@ class Run:
         with checkpoint.snapshot(self.files) as newest:
             if claimed and not 0 <= claimed[0] <= newest.record.step:
                 say(f"The latest checkpoint is damaged, so this is the one before, of step {newest.record.step:,}.")
-            yield newest if stage is None else stages.rewind(self.files, newest, stage)
+            if stage is not None:
+                from nanogpt.hub.pull import rewind
+
+                yield rewind(self.files, newest, stage)
+            else:
+                yield newest
 
 
 def open_model(name: str, *, best: bool = False, device: str | None = None) -> Model:

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 
 from nanogpt.runner.backend import Backend
 from nanogpt.runner.events import Controls, Ended, Notice
-from nanogpt.runner.resume import TrainRequest
+from nanogpt.runner.request import TrainRequest
 from nanogpt.runner.training import train as training
 from nanogpt.store import checkpoint
 from nanogpt.store.run import RunFolder

@@ -33,7 +33,7 @@ from nanogpt.packed import FIRST
 from nanogpt.runner import create, training
 from nanogpt.runner.backend import Backend
 from nanogpt.runner.events import Controls, Ended
-from nanogpt.runner.resume import TrainRequest
+from nanogpt.runner.request import TrainRequest
 from nanogpt.store import checkpoint
 from nanogpt.store.checkpoint import Checkpoint
 from nanogpt.store.run import RunFolder

@@ -24,7 +24,7 @@ from nanogpt.runner import training
 from nanogpt.runner.backend import Backend
 from nanogpt.runner.create import Draft
 from nanogpt.runner.events import Controls, Ended, Event, HandOver, Waiting
-from nanogpt.runner.resume import TrainRequest
+from nanogpt.runner.request import TrainRequest
 from nanogpt.store import checkpoint
 from nanogpt.store.live import ChunkReport
 from nanogpt.store.record import Pace, Record

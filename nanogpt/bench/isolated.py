@@ -21,7 +21,7 @@ from nanogpt.config.settings import DeviceKind, Overrides
 from nanogpt.errors import UserError
 from nanogpt.runner.backend import Backend
 from nanogpt.runner.events import Controls, Ended
-from nanogpt.runner.resume import TrainRequest
+from nanogpt.runner.request import TrainRequest
 from nanogpt.runner.training import train
 from nanogpt.store.live import ChunkReport, Phase
 from nanogpt.store.run import RunFolder

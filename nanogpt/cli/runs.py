@@ -28,8 +28,8 @@ def list_runs(
     else:
         say("There are no runs yet. `nanogpt train NAME --data sample` makes one.")
     for run in listing.runs:
-        if run.problem:
-            say(f"{run.run}: {run.problem}")
+        if run.problem or run.warning:
+            say(f"{run.run}: {run.problem or run.warning}")
     if listing.hub_problem:
         say(f"Runs that are only on the Hub are not listed. {listing.hub_problem}")
 

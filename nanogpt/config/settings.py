@@ -104,7 +104,7 @@ class Settings(BaseModel):
     )
     tensorboard: bool = setting(False, "Also write the metrics for TensorBoard.", free=True)
     hub: str | None = setting(None, "The Hub repo `OWNER/NAME` that mirrors the run.", free=True)
-    share_data: bool = setting(False, "Let uploaded data go to a public repo.", free=True)
+    share_data: bool = setting(False, "Keep uploads, samples and paths in the model repo, not apart.", free=True)
 
     # Hardware
     device: str = setting("auto", "`auto`, `cpu`, `cuda`, `cuda:1`, `mps` or `xpu`.", free=True)

@@ -18,6 +18,7 @@ from nanogpt.model.adapter import Base, read_adapter
 from nanogpt.model.spec import spec_for
 from nanogpt.store import checkpoint, scores, stages
 from nanogpt.store.metrics import History
+from nanogpt.store.privacy import PRIVATE
 from nanogpt.store.record import Record, bits_per_byte, perplexity
 from nanogpt.store.run import RunFolder
 from nanogpt.store.scores import Scores
@@ -127,7 +128,7 @@ def _parts(name: str, record: Record, samples: Samples, tasks: Scores, frozen: B
         "load heading": "## Load it",
         "needs": transformers_needed(record),
         "load": _block(_loading_lines(name, record, frozen) + generating_lines(record), "python"),
-        "load note": _load_note(name, frozen),
+        "load note": _load_note(name, record, frozen),
         **_stage_parts(name, record),
         "resume heading": "## Resume it",
         "resume": _block(f"nanogpt train {name}" + (f" --hub {settings.hub}" if settings.hub else ""), "sh"),
@@ -164,7 +165,7 @@ def _base_figures(record: Record, frozen: Base | None) -> dict[str, str]:
     base = record.settings.init_from
     if not base:
         return {}
-    shown = _code(base if re.fullmatch(REPO_ID, base) else Path(base).name)
+    shown = "a private model" if base == PRIVATE else _code(base if re.fullmatch(REPO_ID, base) else Path(base).name)
     figures = {"Base model": f"{shown} at `{frozen.revision[:7]}`" if frozen and not frozen.is_kept else shown}
     figures["Base model's licence"] = _code(record.base_licence) if record.base_licence else "see that model"
     return figures | ({"Adapter": f"LoRA of rank {record.settings.lora_rank}"} if frozen else {})
@@ -175,7 +176,7 @@ def _loading_lines(name: str, record: Record, frozen: Base | None) -> str:
     repo = json.dumps(record.settings.hub or f"{name}/{checkpoint.name_of(0)}")  # as a download of the run unzips
     if frozen is None:
         return f"from transformers import pipeline\n\n{pipeline_line(record, repo)}"
-    if frozen.is_kept:
+    if frozen.is_kept or record.base_digest:
         return f"""import nanogpt
 from transformers import pipeline
 
@@ -210,12 +211,14 @@ def generating_lines(record: Record) -> str:
 print(generate(messages, {limit})[0]["generated_text"][-1]["content"])"""
 
 
-def _load_note(name: str, frozen: Base | None) -> str:
+def _load_note(name: str, record: Record, frozen: Base | None) -> str:
     if frozen is None:
         return (
             "`AutoModelForCausalLM.from_pretrained` and `AutoTokenizer.from_pretrained` load it too. "
             'Add `subfolder="best"` for the weights with the lowest validation loss.'
         )
+    if record.base_digest:
+        return "This is only the adapter. Its base is kept privately with the run, so these lines are for its owner."
     if frozen.is_kept:
         return "This is only the adapter. Its base is a local model, so these lines need the folder of the run."
     return f"This is only the adapter; PEFT fetches the base. `nanogpt export {name} FOLDER` merges the two."
@@ -228,6 +231,8 @@ def transformers_needed(record: Record) -> str:
 def _credit(source: Source) -> str:
     if source.hub:
         return _code(source.name) + (f" (licence: {_code(source.hub.licence)})" if source.hub.licence else "")
+    if source.name == PRIVATE:
+        return "private data"
     return "Python's documentation (licence: PSF-2.0)" if source.is_sample else _code(Path(source.name).name)
 
 

@@ -11,14 +11,16 @@ from typing import Any
 from nanogpt.config.settings import REPO_ID
 from nanogpt.data.source import FrozenModel
 from nanogpt.errors import UserError, explain
-from nanogpt.hub import mirror
-from nanogpt.hub import repos as hub
+from nanogpt.hub import history, mirror
 from nanogpt.hub import runs as hub_runs
+from nanogpt.hub.pull import pull
+from nanogpt.hub.remote import inspect
 from nanogpt.hub.runs import HubRun
 from nanogpt.store import checkpoint, lock, named_data
 from nanogpt.store.live import State
 from nanogpt.store.record import Record, bits_per_byte
 from nanogpt.store.run import RunFolder
+from nanogpt.store.run import home as default_home
 from nanogpt.store.status import status
 
 
@@ -40,6 +42,7 @@ class Summary(FrozenModel):
     hub_repo: str | None = None
     hub_step: int | None = None
     problem: str | None = None  # why it cannot be read
+    warning: str | None = None  # why its repo is not safe to make public
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,7 @@ class Listing:
 
 def list_runs(home: Path | None = None, *, with_hub: bool = True) -> Listing:
     """It downloads no weights, and an outage of the Hub leaves the disk's runs."""
+    checkpoint.sweep(home or default_home())
     try:
         return Listing(_entries(home, hub_runs.hub_runs() if with_hub else {}))
     except UserError as error:
@@ -100,16 +104,16 @@ def open_run(name: str, home: Path | None = None) -> RunFolder:
     if entry.folder:
         return entry.folder
     repo, run = entry.summary.hub_repo, RunFolder.named(entry.summary.run, home)
-    remote = hub.inspect_repo(repo, None) if repo else None
+    remote = inspect(repo) if repo else None
     if remote is None or remote.record is None:
         raise UserError(entry.summary.problem or f"There is no run in {repo}.")
     with lock.new_run(run) as holder:
         named_data.allow(run, [])  # no path in what is pulled is taken on trust
-        pulled = hub.pull(run, remote)
+        pulled = pull(run, remote)
         if (record := pulled.record).settings.hub != repo:  # the repo was renamed or duplicated
             record = record.replace(settings=record.settings.changed(hub=repo))
             checkpoint.amend(run, pulled, record.saved_by(holder.start_id))
-        mirror.update_status(run, remote.repo, step=record.step, is_public=not remote.is_private)
+        mirror.note_seen(run, remote)
         run.log(f"Restored step {record.step:,} from {repo}.")
     return run
 
@@ -125,7 +129,9 @@ def _entries(home: Path | None, remotes: dict[str, HubRun | UserError]) -> list[
             entries.append(Entry(Summary(**facts, state="failed", problem=explain(remote))))
             continue
         facts |= {"state": "finished" if remote.record.finished else "paused", "hub_step": remote.record.step}
-        summary = Summary(**facts, **_figures(remote.record), trained_at=remote.trained_at)
+        summary = Summary(
+            **facts, **_figures(remote.record), trained_at=remote.trained_at, warning=_warning(name, remote)
+        )
         entries.append(Entry(summary, remote.record, None, remote, remote.modified))
     return sorted(entries, key=lambda entry: (entry.summary.trained_at or 0, entry.modified), reverse=True)
 
@@ -138,7 +144,7 @@ def _on_disk(run: RunFolder, remotes: list[HubRun]) -> Entry:
         modified = run.folder.stat().st_mtime
     except (UserError, OSError) as error:
         return Entry(Summary(run=run.name, state="failed", is_on_disk=True, problem=explain(error)), folder=run)
-    record = current.record
+    record, note = current.record, run.live.hub.read()
     remote = next((each for each in remotes if (each.repo, each.record.id) == (now.hub_repo, record.id)), None)
     summary = Summary(
         run=run.name,
@@ -148,8 +154,13 @@ def _on_disk(run: RunFolder, remotes: list[HubRun]) -> Entry:
         trained_at=max(current.trained_at or 0, (remote and remote.trained_at) or 0) or None,
         hub_repo=now.hub_repo,
         hub_step=remote.record.step if remote else now.hub_step,
+        warning=_warning(run.name, remote) or (note.exposure if note and note.repo == now.hub_repo else None),
     )
     return Entry(summary, record, run, remote, remote.modified if remote else modified)
+
+
+def _warning(name: str, remote: HubRun | None) -> str | None:
+    return history.unmigrated(name, remote.repo, remote.record, remote.format) if remote else None
 
 
 def _figures(record: Record) -> dict[str, Any]:

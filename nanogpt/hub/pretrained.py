@@ -21,12 +21,13 @@ from nanogpt.data.source import HUB_PREFIX
 from nanogpt.data.tokenizer import Tokenizer, hf_tokenizer
 from nanogpt.errors import UserError
 from nanogpt.hub import catalog
+from nanogpt.hub.pull import complete
 from nanogpt.model import gpt
 from nanogpt.model.adapter import BASE_FILES, Base
 from nanogpt.model.folder import load_merged, load_model, read_config
 from nanogpt.model.interface import LanguageModel
 from nanogpt.model.spec import ADAPTER_CONFIG, ADAPTER_WEIGHTS, LORA_RANK, Config, new_settings, spec_for_config
-from nanogpt.store import base_model, checkpoint
+from nanogpt.store import base_model, checkpoint, inventory
 from nanogpt.store.checkpoint import MANIFEST, RECORD, Checkpoint
 from nanogpt.store.run import RunFolder
 
@@ -168,11 +169,16 @@ class _Source:
     @contextmanager
     def folder(self) -> Iterator[Path]:
         with _resolve(self.name, self.home) as source:
-            yield source if isinstance(source, Path) else self._downloaded
+            if isinstance(source, Path):
+                yield source
+            elif _is_lora_run(self._downloaded) and _has_own_base(self._downloaded):  # that is in its private repo
+                with checkpoint.snapshot(catalog.open_run(source, self.home)) as newest:
+                    yield newest.folder
+            else:
+                yield self._downloaded
 
     def pin(self, run: RunFolder, expected: Base | None = None) -> Base:
-        with _resolve(self.name, self.home) as source:
-            folder = source if isinstance(source, Path) else self._downloaded
+        with _resolve(self.name, self.home) as source, self.folder() as folder:
             if _is_lora_run(folder):
                 return base_model.keep(run, load_merged(folder).save_pretrained, expected)
             if isinstance(source, Path):
@@ -191,6 +197,8 @@ class _Source:
 
 
 def load_pretrained(name: str, dropout: float = 0.0, home: Path | None = None) -> Pretrained:
+    if Path(name).expanduser().is_dir() and all(run.name != name for run in checkpoint.local_runs(home)):
+        name = str(Path(name).expanduser().absolute())  # a relative one could pass for a Hub model's
     files = _Source(name, home)
     with _resolve(name, home) as source:
         is_run = isinstance(source, Path) and (source / MANIFEST).exists()
@@ -208,14 +216,26 @@ def load_pretrained(name: str, dropout: float = 0.0, home: Path | None = None) -
     return Pretrained(name.removeprefix(HUB_PREFIX), config, tokenizer, parameters, read, files)
 
 
-def fetch_base(run: RunFolder, current: Checkpoint, named: str | None) -> None:
-    """Have a LoRA run's base on this disk. A lost local one is taken only from a place that the user `named`."""
-    base = Base.of(current.folder)
-    if base.is_kept and not base_model.is_intact(run, base):
+def fetch_base(run: RunFolder, current: Checkpoint, named: str | None) -> str | None:
+    """Have a LoRA run's base on this disk. Returns the digest of the run's own copy of it, if it has one.
+
+    A lost local base is taken only from a place that the user `named`. A base in another run's repo is copied too,
+    because that repo's history is squashed.
+    """
+    from nanogpt.model import hf
+
+    base, part = Base.of(current.folder), inventory.base_part(current)
+    if part and not complete(run, current.record, [part]):
+        return part.digest
+    if base.is_kept:
         if named is None:
             raise base.missing()
-        _Source(named, run.folder.parent).pin(run, expected=base)
-    base.locate(current.folder)
+        return _Source(named, run.folder.parent).pin(run, expected=base).revision
+    folder = hf.download(base.name, base.revision, [*BASE_FILES, MANIFEST, RECORD])
+    if not ((folder / MANIFEST).exists() and (folder / RECORD).exists()):
+        return None
+    base_model.keep(run, functools.partial(base_model.link_files, folder), base)
+    return inventory.digest_of(base.kept_in(run.folder))
 
 
 def _read_gpt(weights: Weights, pretrained: Pretrained, frozen: bool) -> Weights:
@@ -245,6 +265,10 @@ def _read_hf(dropout: float, pretrained: Pretrained, frozen: bool) -> Weights:
 
 def _is_lora_run(folder: Path) -> bool:
     return (folder / MANIFEST).exists() and (folder / ADAPTER_CONFIG).exists()
+
+
+def _has_own_base(lora_run: Path) -> bool:
+    return inventory.base_part(Checkpoint.read(lora_run)) is not None
 
 
 @contextmanager

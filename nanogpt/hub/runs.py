@@ -1,11 +1,8 @@
 """The runs in an account's Hub repos, read from their small files alone."""
 
-import functools
 import os
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated
 
 from huggingface_hub import get_session, get_token
@@ -13,9 +10,10 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 from pydantic import BaseModel, Field, ValidationError
 
 from nanogpt.errors import Unreachable, UserError
-from nanogpt.hub.repos import RUN_TAG
+from nanogpt.hub.remote import checkpoint_at
+from nanogpt.hub.repos import RUN_TAG, Repo, read_file
 from nanogpt.hub_client import hub, hub_errors
-from nanogpt.store.checkpoint import MANIFEST, RECORD, Checkpoint, Damaged
+from nanogpt.store.checkpoint import MANIFEST, RECORD
 from nanogpt.store.metrics import MAX_CHARTED, Point
 from nanogpt.store.record import Count, Record
 
@@ -30,6 +28,7 @@ class HubRun:
     head: str | None
     files: frozenset[str]
     record: Record
+    format: int
     trained_at: float | None
     modified: float  # the repo's last commit, of any kind
 
@@ -82,28 +81,8 @@ def runs_of(owner: str) -> list[str]:
 
 
 def read(repo: str) -> HubRun:
-    with hub_errors(repo):
-        info = hub().model_info(repo)
-    files = frozenset(file.rfilename for file in info.siblings or [])
-    if not {MANIFEST, RECORD} <= files:
-        raise UserError(f"There is no run in {repo}.")
-    head = _checkpoint_at(repo, info.sha)
-    modified = info.last_modified.timestamp() if info.last_modified else 0
-    return HubRun(repo, info.sha, files, head.record, head.trained_at, modified)
-
-
-@functools.lru_cache(maxsize=256)
-def _checkpoint_at(repo: str, head: str | None) -> Checkpoint:
-    """Its folder is gone."""
-    with tempfile.TemporaryDirectory() as folder:
-        for name in (MANIFEST, RECORD):
-            Path(folder, name).write_bytes(read_file(repo, head, name))
-        try:
-            return Checkpoint.read(Path(folder))
-        except Damaged:
-            raise Damaged(f"The run in {repo} is damaged. Undo its last commit there.") from None
-
-
-def read_file(repo: str, head: str | None, name: str) -> bytes:
-    with hub_errors(repo), tempfile.TemporaryDirectory() as folder:
-        return Path(hub().hf_hub_download(repo, name, revision=head, local_dir=folder)).read_bytes()
+    found = Repo.look(repo)
+    if found is None or not {MANIFEST, RECORD} <= found.files.keys():
+        raise UserError(f"There is no run in {repo}." + " Check the name, and HF_TOKEN if it is private." * (not found))
+    head = checkpoint_at(repo, found.head)
+    return HubRun(repo, found.head, frozenset(found.files), head.record, head.format, head.trained_at, found.modified)

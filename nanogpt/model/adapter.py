@@ -40,15 +40,15 @@ class Base(NamedTuple):
         return run_folder / f"{BASE_FOLDER}-{self.revision}"
 
     def locate(self, adapter_folder: Path, *, offline: bool = False) -> Path:
-        """The folder of its weights, which are downloaded unless `offline`."""
-        if not self.is_kept:
-            with hub_errors(f"the base model {self.name}"):
-                options = {"revision": self.revision, "allow_patterns": list(BASE_FILES), "local_files_only": offline}
-                return Path(hub().snapshot_download(self.name, **options))  # type: ignore[call-overload]
+        """The folder of its weights: the run's own copy, or else the Hub's, downloaded unless `offline`."""
         for folder in map(self.kept_in, adapter_folder.absolute().parents[:_DEEPEST]):
             if folder.is_dir() and _is_self_contained(folder):
                 return folder
-        raise self.missing()
+        if self.is_kept:
+            raise self.missing()
+        with hub_errors(f"the base model {self.name}"):
+            options = {"revision": self.revision, "allow_patterns": list(BASE_FILES), "local_files_only": offline}
+            return Path(hub().snapshot_download(self.name, **options))  # type: ignore[call-overload]
 
     def missing(self) -> UserError:
         return UserError(

@@ -162,6 +162,8 @@ def _with_tokenizer(
     is_padded = tokenizer.size == GPT2_SIZE <= settings.vocab_size
     if "vocab_size" in asked and not is_padded and tokenizer.size != settings.vocab_size:
         notify(f"The tokenizer has {tokenizer.size:,} tokens, so that is the vocabulary's size.")
+    if name not in ("gpt2", "bpe", "bytes") and Path(name).is_dir():
+        name = str(Path(name).absolute())  # a relative one could pass for a Hub model's
     if stats.corpus.source.chat and not tokenizer.chat_template:
         tokenizer = with_plain_template(tokenizer)
     return settings.changed(tokenizer=name, vocab_size=max(is_padded * settings.vocab_size, tokenizer.size)), tokenizer

@@ -9,7 +9,7 @@ from nanogpt.errors import UserError
 from nanogpt.runner.backend import Backend
 from nanogpt.runner.events import Controls, Ended, Notice, Saved
 from nanogpt.runner.monitor import Monitor
-from nanogpt.runner.resume import TrainRequest
+from nanogpt.runner.request import TrainRequest
 from nanogpt.runner.training import NotPushed, train
 from nanogpt.store.checkpoint import step_of
 from nanogpt.store.live import ChunkReport

@@ -2,7 +2,7 @@
 
 import math
 import uuid
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
 from typing import NoReturn
 
@@ -12,7 +12,8 @@ from nanogpt.runner.backend import Backend, Booking
 from nanogpt.runner.cost import Cost
 from nanogpt.runner.events import Controls, Ended, EndOfStart, Event, Saved, Waiting
 from nanogpt.runner.prefetch import Prefetcher
-from nanogpt.runner.resume import TrainRequest, recover
+from nanogpt.runner.recovery import recover
+from nanogpt.runner.request import TrainRequest
 from nanogpt.store import checkpoint, tensorboard
 from nanogpt.store.checkpoint import Checkpoint, Damaged
 from nanogpt.store.live import ChunkReport
@@ -47,7 +48,7 @@ class Runner:
         self.advised_on: int | None = None  # steps in a chunk
         self.eager = False  # compiling has failed in this Start; the next one tries again
 
-    def loop(self) -> Generator[Event, None, NoReturn]:
+    def loop(self, before_chunk: Callable[[Record], None]) -> Generator[Event, None, NoReturn]:
         """It ends by raising `EndOfStart` or `Stopped`."""
         self._end_if_done()
         self.prefetcher.prepare_until(self._chunk_end(self.record.step))
@@ -58,6 +59,7 @@ class Runner:
             booking = self._book()
             steps = yield from self._wait_for_tokens(booking.steps)
             self.prefetcher.prepare_until(self._chunk_end(self.record.step + steps))  # while this chunk runs
+            before_chunk(self.record)
             if report := (yield from self.session.run(self._chunk_request(steps, booking.seconds), booking)):
                 yield from self._after_chunk(report, booking)
             self._end_if_done()

@@ -16,7 +16,9 @@ from nanogpt.runner.backend import Backend
 from nanogpt.runner.events import Controls, Ended, EndOfStart, Event, Notice, Saved, Waiting
 from nanogpt.runner.loop import Runner
 from nanogpt.runner.overrides import reconcile
-from nanogpt.runner.resume import Recovered, TrainRequest, open_run, recover, save_changes
+from nanogpt.runner.recovery import Recovered, recover
+from nanogpt.runner.request import TrainRequest
+from nanogpt.runner.resume import open_run, save_changes
 from nanogpt.store import checkpoint, lock
 from nanogpt.store.live import Activity, State
 from nanogpt.store.metrics import History, truncate
@@ -117,12 +119,11 @@ class _Start:
         self.run.live.clear_stop()
         checkpoint.remove_leftovers(self.run)
         yield Waiting("Starting")
-        current = yield from open_run(request, backend, start_id, self.notify)
-        if (repo := current.record.settings.hub) and mirror.has_token():
-            self.mirror = Mirror(self.run, repo, card.write)
+        current, repo = yield from open_run(request, backend, start_id, self.notify)
+        self.mirror = Mirror(self.run, repo, card.write) if repo else None
         self.runner = Runner(request, backend, controls, start_id, current, self.notify)
         with closing(self.runner):
-            yield from self.runner.loop()
+            yield from self.runner.loop(before_chunk=self.mirror.check if self.mirror else lambda _: None)
 
     def notify(self, message: str) -> None:
         self.run.log(message)
@@ -147,11 +148,15 @@ class _Start:
             step = max(map(checkpoint.step_of, checkpoint.folders(self.run)), default=0)
             if_pushed = f"{ending.message} Step {step:,} is saved to {self.mirror.repo}."
             self.mirror.close(self._activity(ending.state, if_pushed, ending.wait))
+            if (note := self.run.live.hub.read()) and note.exposure:
+                self.notify(note.exposure)
         if self.runner and (current := checkpoint.latest(self.run)):
             with suppress(OSError), atomic_write(self.run.folder / "results.json") as partial:
                 truncate(self.run.metrics, current.record.step)
                 partial.write_text(card.results(current.record, History(self.run.metrics).refresh()))
-            ending = replace(ending, message=f"{ending.message} {self._where_saved(current.record.step)}")
+            ending = replace(
+                ending, message=f"{ending.message} {self._where_saved(current.record.step, ending.message)}"
+            )
         if self.mirror and self.mirror.problem and not ending.error:
             ending = replace(ending, error=NotPushed(ending.message))
         self.run.log(ending.message)
@@ -160,11 +165,11 @@ class _Start:
         _remove_if_empty(self.run)
         return ending
 
-    def _where_saved(self, step: int) -> str:
+    def _where_saved(self, step: int, said: str) -> str:
         if not self.mirror:
             return f"Step {step:,} is saved."
-        if self.mirror.problem:
-            return f"Step {step:,} {_ON_DISK_ONLY} {self.mirror.repo}. {self.mirror.problem}"
+        if problem := self.mirror.problem:
+            return f"Step {step:,} {_ON_DISK_ONLY} {self.mirror.repo}." + f" {problem}" * (problem not in said)
         return f"Step {step:,} is saved to {self.mirror.repo}."
 
     def _set_activity(self, state: State, message: str, wait: float | None = None) -> None:

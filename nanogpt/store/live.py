@@ -3,7 +3,6 @@
 They hold no training state, and one that does not fit its schema counts as absent.
 """
 
-import operator
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -71,7 +70,10 @@ class HubStatus(FrozenModel):
     problem: str | None = None
     diverged: bool = False
     created: bool = False  # by this run
-    is_public: bool = Field(False, exclude_if=operator.not_)
+    is_public: bool = False
+    owes_push: bool = False  # until the push that ends a Start, or one after it, has worked
+    is_outdated: bool = False  # a push has work to do, though the repo has the last step
+    exposure: str | None = None  # what the repo's history holds of the user's, in words
 
 
 class NamedData(FrozenModel):

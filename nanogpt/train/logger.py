@@ -15,7 +15,8 @@ from nanogpt.data.tokenizer import Tokenizer
 from nanogpt.errors import UserError
 from nanogpt.model.sampling import Sampling
 from nanogpt.model.spec import spec_for
-from nanogpt.store.metrics import Row
+from nanogpt.store.metrics import IS_PUBLIC, Row
+from nanogpt.store.privacy import has_public_samples
 from nanogpt.store.record import VALIDATION_FILE, Best, Record, bits_per_byte, perplexity
 from nanogpt.store.validation import validation_conversations
 from nanogpt.train.checkpointer import Checkpointer
@@ -77,13 +78,14 @@ class MetricsLogger:
         model, dtype = self.trainer.model, self.execution.dtype
         if self.is_chat:
             question = self._question[-1]["content"]
-            is_shown = question == prompt or self._may_quote_data
-            prompt = f"{question[:300]}{' …' * (len(question) > 300)}\n\n" if is_shown else "(A held-out question)\n\n"
+            prompt = f"{question[:300]}{' …' * (len(question) > 300)}\n\n"
             pieces = reply(model, self._template, self._question, SAMPLE, context, dtype)
         else:
             pieces = continuation(model, self._tokenizer, prompt, SAMPLE, context, dtype)
         with self.trainer.averaged():  # the pieces are generated as they are read
             self.rows[-1]["sample"] = prompt + "".join(pieces)
+        if has_public_samples(self.checkpointer.last.record):
+            self.rows[-1][IS_PUBLIC] = True
 
     def before_save(self, record: Record, *, ends_chunk: bool) -> Record:
         """Every checkpoint has finite weights and a validation loss, and a chunk ends with a sample."""
@@ -116,11 +118,6 @@ class MetricsLogger:
             for messages in validation_conversations(self.checkpointer.run)
         )
         return min(openings, key=lambda messages: sum(len(message["content"]) for message in messages))
-
-    @property
-    def _may_quote_data(self) -> bool:
-        """Samples go wherever the run goes. Only a run on uploads is kept out of public repos unless it may share."""
-        return self.settings.share_data or self.checkpointer.last.record.data.train.is_upload
 
     @cached_property
     def _template(self) -> ChatTemplate:

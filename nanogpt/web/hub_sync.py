@@ -9,7 +9,7 @@ from functools import partial
 from nanogpt.api import Run
 from nanogpt.errors import Unreachable, UserError, explain
 from nanogpt.hub_client import hub, hub_errors
-from nanogpt.runner.resume import TrainRequest
+from nanogpt.runner.request import TrainRequest
 from nanogpt.runner.training import fetch, push_again
 from nanogpt.store import checkpoint, lock
 from nanogpt.store.run import RunFolder
@@ -101,7 +101,7 @@ def _repo_behind(run: RunFolder) -> str | None:
     current, note = checkpoint.latest(run), run.live.hub.read()
     if not (current and note) or note.repo != current.record.settings.hub or note.diverged or lock.holder(run):
         return None
-    return note.repo if note.problem or note.step != current.record.step else None
+    return note.repo if note.problem or note.is_outdated or note.step != current.record.step else None
 
 
 def _answers(repo: str) -> bool:

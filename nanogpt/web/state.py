@@ -19,7 +19,7 @@ from nanogpt.hub_client import hub, hub_errors
 from nanogpt.runner.backend import Backend
 from nanogpt.runner.create import NoDefaultData
 from nanogpt.runner.events import Controls, Ended, Event, Notice
-from nanogpt.runner.resume import TrainRequest
+from nanogpt.runner.request import TrainRequest
 from nanogpt.store import checkpoint, lock
 from nanogpt.store.run import DEFAULT_NAME
 from nanogpt.store.status import Status

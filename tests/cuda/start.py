@@ -15,7 +15,7 @@ import spaces
 
 import nanogpt.zerogpu.unpatch  # noqa: F401  # first, as in app.py
 from nanogpt.runner.events import Controls
-from nanogpt.runner.resume import TrainRequest
+from nanogpt.runner.request import TrainRequest
 from nanogpt.runner.training import train
 from nanogpt.store.run import RunFolder
 from nanogpt.train.trainer import Trainer

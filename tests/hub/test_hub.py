@@ -14,7 +14,7 @@ from nanogpt.store.run import RunFolder
 from nanogpt.store.status import status
 from nanogpt.train.chunk import run_chunk
 from tests.loopback.hub import READ_TOKEN, Fault
-from tests.runs import add_fineweb, documents, latest, rows, sample_text, train, trained, wait_until, weights
+from tests.runs import add_fineweb, documents, latest, rows, train, trained, wait_until, weights
 
 pytestmark = pytest.mark.usefixtures("token")
 REPO, COMMIT = "owner/run", "POST .*/commit/"
@@ -55,7 +55,7 @@ def test_diverged_copies_are_never_overwritten_until_the_user_chooses(hub, home,
 
     kept = trained(keep=keep, until=0)
     assert kept.record.step == hub_step(hub) == len(rows()) == (mine if keep == "local" else theirs).record.step
-    assert len(list(home.glob("run/set-aside/*/model.safetensors"))) == (keep == "hub")
+    assert len(list(home.glob("run/set-aside/*/model.safetensors"))) == 1
 
 
 def test_a_commit_that_comes_in_between_is_not_overwritten(hub):
@@ -63,7 +63,7 @@ def test_a_commit_that_comes_in_between_is_not_overwritten(hub):
     repo = hub.model(REPO)
 
     def intrude(call):
-        if "/commit/" in call.path and "run.json" in repo.files:
+        if call.path.startswith(f"/api/models/{REPO}/commit/") and "run.json" in repo.files:
             repo.commit({"theirs.txt": b"someone else's"})
 
     hub.on_call = intrude
@@ -136,21 +136,12 @@ def test_many_chunks_make_few_commits(hub):
     assert len(hub.model(REPO).commits) <= 3 and hub_step(hub) == 12
 
 
-def test_uploaded_data_goes_to_a_public_repo_only_with_the_users_say(hub, tmp_path):
-    (tmp_path / "diary.txt").write_text(sample_text()[:20_000])
-    repo = hub.add(REPO, {})
-    ending, _ = train(steps=2, hub=REPO, uploads=[tmp_path / "diary.txt"], backend=NO_CHUNKS)
-    assert "is public" in ending.message and len(repo.commits) == 1
-    trained(steps=2, hub=REPO, uploads=[tmp_path / "diary.txt"], share_data=True)
-    assert "data/train.parquet" in repo.files
-    trained("local", steps=2, hub=hub.add("owner/public", {}).id, data=str(tmp_path / "diary.txt"))
-    assert not [name for name in hub.model("owner/public").files if name.startswith("data/")]
-
-
 def test_the_model_card_is_true_and_keeps_text_as_text(hub, token):
     add_fineweb(hub, documents(200))
     hostile = "````\n<script>alert(1)</script>\n# Owned"
-    record = trained(steps=4, hub=REPO, data="HuggingFaceFW/fineweb-edu:sample-10BT", sample_prompt=hostile).record
+    record = trained(
+        steps=4, hub=REPO, data="HuggingFaceFW/fineweb-edu:sample-10BT", sample_prompt=hostile, share_data=True
+    ).record
     files = hub.model(REPO).files
     card = ModelCard(files["README.md"].decode())
     assert (card.data.library_name, card.data.pipeline_tag) == ("transformers", "text-generation")

@@ -13,7 +13,6 @@ from huggingface_hub import ModelCard
 from nanogpt import Run, hub_client
 from nanogpt.cli.main import main
 from nanogpt.errors import Unreachable, UserError
-from nanogpt.store import last_start
 from tests.loopback.hub import Fault
 from tests.runs import train, trained
 
@@ -56,7 +55,7 @@ def test_each_file_that_is_deleted_or_changed_is_put_back(hub):
         for damaged in ({key: whole[key] for key in whole.keys() - {name}}, whole | {name: whole[name][::-1]}):
             repo.commit(damaged)
             assert train()[0].message.endswith("saved to owner/run.")
-            assert repo.files | {last_start.FILE: b""} == whole | {last_start.FILE: b""}, name
+            assert repo.files == whole, name
     head = repo.head
     trained()
     assert repo.head == head

@@ -36,16 +36,8 @@ def test_the_ending_reaches_the_hub_though_the_last_checkpoint_went_before_it(ho
     assert Run.open("run").files.live.activity.read().message == ending.message
 
 
-def test_a_public_repo_keeps_no_log(hub):
-    trained(steps=6, until=2, hub=REPO)
-    assert last_start.FILE in hub.model(REPO).files
-    hub.model(REPO).private = False
-    trained()
-    assert last_start.FILE not in hub.model(REPO).files
-
-
 def test_a_damaged_note_does_not_keep_the_run_from_opening(hub, home):
     trained(steps=6, until=2, hub=REPO)
-    hub.model(REPO).commit(hub.model(REPO).files | {last_start.FILE: b'{"log": 5}'})
+    hub.private(REPO).commit(hub.private(REPO).files | {last_start.FILE: b'{"log": 5}'})
     shutil.rmtree(home)
     assert Run.open("run").status().step == 2

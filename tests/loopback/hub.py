@@ -96,6 +96,11 @@ class Hub(Server):
     def model(self, repo_id):
         return self.repos["model", repo_id]
 
+    def private(self, repo_id):
+        """The private repo of the run in a model repo."""
+        [repo] = [repo for (kind, name), repo in self.repos.items() if name.startswith(f"{repo_id}-private-")]
+        return repo
+
     def answer(self, call):
         self.on_call(call)
         with self.lock:

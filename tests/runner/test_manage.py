@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 
 import pytest
 from typer.testing import CliRunner
@@ -131,6 +133,25 @@ def test_a_fork_takes_along_the_finished_models_that_only_the_hub_has(mirrored, 
     assert (fork.export(tmp_path / "out", stage=6) / "model.safetensors").read_bytes() == finished
 
 
+@pytest.mark.parametrize(
+    ("fatal", "call", "left"),
+    [
+        ("nanogpt.store.checkpoint.amend", "fork('fork')", ["fork", "run"]),
+        ("shutil.rmtree", "deletion().carry_out()", []),
+    ],
+)
+def test_a_fork_or_a_deletion_that_is_killed_leaves_nothing_behind(home, fatal, call, left):
+    trained(steps=1, until=0)
+    killer = (
+        f"import os, nanogpt.runner.manage, shutil; {fatal} = lambda *_, **__: os._exit(9); nanogpt.Run('run').{call}"
+    )
+    assert subprocess.run([sys.executable, "-c", killer]).returncode == 9
+    assert names() == left[1:]
+    if left:
+        Run("run").fork("fork")
+    assert sorted(path.name for path in home.iterdir()) == left
+
+
 def test_a_fork_overwrites_nothing(only_on_hub, home):
     trained("here", steps=1, until=0)
     (home / "notes").mkdir()
@@ -152,7 +173,7 @@ def test_deleting_asks_first_and_leaves_the_repo(mirrored, hub, home):
     with pytest.raises(UserError, match=r"only on the Hub.*--with-hub"):
         nanogpt("delete", "run", "--yes")
     nanogpt("delete", "run", "--with-hub", "--yes")
-    assert ("model", REPO) not in hub.repos
+    assert not [name for _, name in hub.repos if name.startswith("owner/")]
 
 
 def test_a_run_that_is_training_is_not_deleted():
@@ -167,7 +188,7 @@ def test_a_run_that_is_training_is_not_deleted():
 
 def test_only_the_runs_own_repo_is_deleted_and_a_refusal_loses_nothing(mirrored, hub, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", READ_TOKEN)
-    with pytest.raises(UserError, match="refused the deletion"):
+    with pytest.raises(UserError, match="write access"):
         nanogpt("delete", "run", "--with-hub", "--yes")
     monkeypatch.setenv("HF_TOKEN", OWNER_TOKEN)
     trained("other", steps=1, until=0, hub="owner/other")

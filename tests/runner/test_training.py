@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 from nanogpt.runner import events
 from nanogpt.runner.backend import Backend
 from nanogpt.runner.events import Controls, Saved
-from nanogpt.runner.resume import TrainRequest
+from nanogpt.runner.request import TrainRequest
 from nanogpt.runner.training import train as training
 from nanogpt.store.run import RunFolder
 from nanogpt.train.chunk import run_chunk

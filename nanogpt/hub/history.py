@@ -1,0 +1,113 @@
+"""A repo's earlier commits: squashed to bound storage, and to be rid of private files that they hold."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from nanogpt.config.settings import FINEWEB_EDU
+from nanogpt.data.source import FrozenModel
+from nanogpt.errors import UserError
+from nanogpt.hub import repos
+from nanogpt.hub.remote import Remote
+from nanogpt.hub.repos import SQUASH_MARK, Repo
+from nanogpt.hub.runs import HubRun, hub_runs
+from nanogpt.store import checkpoint, inventory, privacy
+from nanogpt.store.formats import FIRST_WITH_PRIVATE_REPO
+from nanogpt.store.record import Record
+from nanogpt.store.run import RunFolder
+
+FILE = "exposed.json"  # in the private repo
+
+
+class Exposure(FrozenModel):
+    """What a model repo holds of the user's, in `commit` and those before it."""
+
+    commit: str | None
+    holds: tuple[str, ...]
+
+    def warning(self, repo: str, way_out: str) -> str:
+        return f"Commits of {repo} may hold your {', '.join(self.holds)}, so it is not safe in public. {way_out}"
+
+
+def held_by(record: Record) -> tuple[str, ...]:
+    """What a model repo holds of a run whose private files are not kept apart."""
+    record = record.replace(settings=record.settings.model_copy(update={"share_data": False}))
+    data = [part.title for part in inventory.data_parts(record) if part.is_private and _has_own_data(record)]
+    samples = ["samples"] * (not privacy.has_public_samples(record))
+    paths = ["file names"] * bool(privacy.redact(record)[1])
+    return (*dict.fromkeys(data), *samples, *paths, "log")
+
+
+def exposure(remote: Remote, record: Record) -> Exposure | None:
+    """`record` is the one about to be pushed."""
+    pushed = remote.record
+    if pushed is None or record.settings.share_data:
+        return None
+    if pushed.settings.share_data or remote.format < FIRST_WITH_PRIVATE_REPO:
+        return Exposure(commit=remote.model.head, holds=held_by(pushed))
+    with suppress(ValidationError):
+        return Exposure.model_validate_json(remote.private.read(FILE) if remote.private else b"")
+    return None
+
+
+def write(exposed: Exposure, folder: Path) -> inventory.Files:
+    (folder / FILE).write_text(exposed.model_dump_json())
+    return inventory.named(folder, [FILE])
+
+
+def unmigrated(name: str, repo: str, record: Record, format: int) -> str | None:
+    """A warning, if the repo was last pushed to before there were private repos."""
+    if format >= FIRST_WITH_PRIVATE_REPO or record.settings.share_data:
+        return None
+    way_out = f"To move that to a private repo, open the run on the page, or run: nanogpt train {name} --until-step 0"
+    return Exposure(commit=None, holds=held_by(record)).warning(repo, way_out)
+
+
+def tidy(run: RunFolder, remote: Remote, exposed: Exposure | None, message: str) -> str | None:
+    """Squash the model repo if that is due and allowed. Returns a warning, if its history stays exposed."""
+    model = remote.model
+    way_out = (
+        f"nanogpt rewrites the history only of a repo that has a file {SQUASH_MARK}: add one, and start the run again."
+    )
+    try:
+        commits = model.commits() if exposed or SQUASH_MARK in model.files else []
+        if exposed and exposed.commit not in commits:
+            exposed = None
+        if SQUASH_MARK in model.files and (exposed or len(commits) > repos.MAX_COMMITS):
+            if not (children := runs_that_pin(model.id, run.folder.parent)):
+                model.squash(message)
+                return None
+            way_out = f"Its history stays while it is the base of {', '.join(children)}. Start that once, then this."
+    except UserError as error:  # the checkpoint is saved
+        way_out = f"The next push tries again to remove them. {error}"
+    return exposed.warning(model.id, way_out) if exposed else None
+
+
+def squash_private(private: Repo, message: str) -> None:
+    with suppress(UserError):  # the next commit tries again
+        if len(private.commits()) > repos.MAX_COMMITS:
+            private.squash(message)
+
+
+def runs_that_pin(repo: str, home: Path) -> list[str]:
+    """Adapters, on this disk or in the account's repos, whose only copy of their base is a commit of `repo`."""
+    here = {run.name: current.record for run in checkpoint.local_runs(home) if (current := _latest(run))}
+    there = {name: each.record for name, each in hub_runs().items() if isinstance(each, HubRun)}
+    return [
+        name
+        for name, record in (here | there).items()
+        if record.settings.lora_rank
+        and not record.base_digest
+        and str(record.settings.init_from).lower() == repo.lower()
+    ]
+
+
+def _latest(run: RunFolder) -> checkpoint.Checkpoint | None:
+    with suppress(UserError):
+        return checkpoint.latest(run)
+    return None
+
+
+def _has_own_data(record: Record) -> bool:
+    return not all(source.is_sample or source.name == FINEWEB_EDU for source in record.data.sources)
