@@ -2,13 +2,10 @@
 
 import json
 import shutil
-import zlib
 from pathlib import Path
 
 import pytest
-import torch
 
-from nanogpt.train.trainer import Trainer
 from tests.released import sources
 from tests.runs import rows, trained
 
@@ -16,17 +13,8 @@ HERE = Path(__file__).parent
 
 
 @pytest.fixture
-def token_crcs(monkeypatch):
-    """A checksum of the tokens of each step taken."""
-    seen, step = [], Trainer.step
-
-    def watched(trainer, batch, *arguments):
-        tokens = torch.cat((batch.inputs[:, :1], batch.labels), dim=1)
-        seen.append(zlib.crc32(tokens.numpy().astype("<i8").tobytes()))
-        return step(trainer, batch, *arguments)
-
-    monkeypatch.setattr(Trainer, "step", watched)
-    return seen
+def token_crcs(watch_tokens):
+    return watch_tokens(lambda batch: batch.inputs[:, :1])
 
 
 def released(name, home):
