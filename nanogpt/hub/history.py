@@ -60,7 +60,7 @@ def unmigrated(name: str, repo: str, record: Record, format: int) -> str | None:
     """A warning, if the repo was last pushed to before there were private repos."""
     if format >= FIRST_WITH_PRIVATE_REPO or record.settings.share_data:
         return None
-    way_out = f"To move that to a private repo, open the run on the page, or run: nanogpt train {name} --until-step 0"
+    way_out = f"To move that to a private repo, open the run on your Space, or run: nanogpt train {name} --until-step 0"
     return Exposure(commit=None, holds=held_by(record)).warning(repo, way_out)
 
 

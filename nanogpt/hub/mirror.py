@@ -1,6 +1,7 @@
 """Pushes new checkpoints to the Hub from a background thread, so that an outage never stops training."""
 
 import threading
+from contextlib import suppress
 from typing import Any
 
 from huggingface_hub import get_token
@@ -13,6 +14,7 @@ from nanogpt.hub.choice import Diverged, require_not_behind
 from nanogpt.hub.push import CardWriter
 from nanogpt.hub.remote import Remote, checkpoint_at
 from nanogpt.hub.repos import Repo
+from nanogpt.hub.runs import account
 from nanogpt.store import lock
 from nanogpt.store.checkpoint import MANIFEST
 from nanogpt.store.live import Activity, HubStatus
@@ -42,9 +44,11 @@ def note_seen(run: RunFolder, remote: Remote) -> None:
     if record := remote.record:
         repo, is_public = remote.model.id, not remote.model.is_private
         update_status(run, repo, step=record.step, is_public=is_public, problem=None, diverged=False)
-        if warning := history.unmigrated(run.name, repo, record, remote.format):
-            update_status(run, repo, exposure=warning, is_outdated=True)
-        elif remote.private and history.FILE in remote.private.files:
+        warning = history.unmigrated(run.name, repo, record, remote.format)
+        with suppress(UserError):
+            if warning and repo.partition("/")[0] == account():
+                update_status(run, repo, exposure=warning, is_outdated=True)
+        if remote.private and history.FILE in remote.private.files:  # a push finds out whether that still holds
             update_status(run, repo, is_outdated=True)
 
 

@@ -47,6 +47,11 @@ class HubSync:
         """Only a run that was opened or trained on this page is pushed."""
         self._watched |= {run}
 
+    def watch_if_outdated(self, run: RunFolder) -> None:
+        """Looking at a run is reason enough to move its private files out of its model repo."""
+        if (note := run.live.hub.read()) and note.is_outdated:
+            self.watch(run)
+
     def watches(self, run: RunFolder) -> bool:
         return run in self._watched
 

@@ -64,7 +64,7 @@ def build_runs_tab(app: AppState, tabs: gr.Tabs, tab: gr.Tab) -> None:
         step_of = {run.run: run.step for run in found.runs}
         steps = tuple((name, step_of.get(name)) for name in to_compare or ())
         names, readable = [run.run for run in found.runs], [run.run for run in found.runs if not run.problem]
-        problems = [f"{run.run}: {run.problem}" for run in found.runs if run.problem]
+        problems = [f"{run.run}: {text}" for run in found.runs if (text := run.problem or run.warning)]
         problems += [f"Runs that are only on the Hub are not listed. {found.hub_problem}"] * bool(found.hub_problem)
         return {
             comparison: compare(steps, found.hub_problem) if steps else "",

@@ -152,6 +152,7 @@ class AppState:
         if run.path != self.run.path:
             self.relay, self.controls.steps_per_request = None, None
         self._show(run)
+        self.hub_sync.watch_if_outdated(run.files)
 
     def _show(self, run: Run) -> None:
         self.run, self.notices, self.reopen_problem, self._is_chosen = run, [], None, True
@@ -203,6 +204,7 @@ class AppState:
         try:
             if last := next((each for each in ours if not each.problem), None):
                 self.run = Run(last.run if last.is_on_disk else catalog.open_run(last.hub_repo or last.run).name)
+                self.hub_sync.watch_if_outdated(self.run.files)
         except (UserError, OSError) as error:
             self.reopen_problem = explain(error)
             return not isinstance(error, Unreachable)

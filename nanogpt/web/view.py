@@ -296,6 +296,8 @@ def _notes(app: AppState, record: Record | None, note: HubStatus | None) -> list
         notes.append(markup.note(f"The Hub is behind; training goes on. {reworded(note.problem)}", "warning"))
     elif record and note and note.problem and not note.diverged and note.repo == record.settings.hub:
         notes.append(markup.note(reworded(_unpushed(app, record, note)), "warning"))
+    if record and note and note.exposure and note.repo == record.settings.hub:
+        notes.append(markup.note(note.exposure, "warning"))
     return notes
 
 

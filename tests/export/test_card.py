@@ -1,16 +1,12 @@
 import re
-import shutil
 
 import pytest
 import torch
 
 from nanogpt import Run
 from nanogpt.config.presets import PRESETS
-from nanogpt.export import card
-from nanogpt.hub.repos import complete_snapshot
 from nanogpt.model.folder import load_model
 from nanogpt.store import checkpoint
-from nanogpt.store.run import RunFolder
 from tests.models import llama, save_model
 from tests.runner.test_chat_runs import file_of, sums
 from tests.runs import trained
@@ -19,10 +15,8 @@ from tests.train.test_lora import adapted, logits
 
 def the_cards_lines(tmp_path):
     """Of a download in `tmp_path`. The model is kept from stopping, so that it takes all the tokens it may."""
-    run = RunFolder.named("run")
-    with checkpoint.snapshot(run) as newest:
-        complete_snapshot(run, newest, card.write, with_data=False)
-        folder = shutil.copytree(newest.folder, tmp_path / "run" / checkpoint.name_of(0))
+    with Run("run").whole() as files:
+        checkpoint.link_files(files, folder := tmp_path / "run")
     lines = re.search(r"(?s)```python\n(.*?)```", (folder / "README.md").read_text())[1]
     return lines.replace("max_new_tokens", "eos_token_id=-1, max_new_tokens")
 
