@@ -304,10 +304,13 @@ class Run:
 
             say(f"Downloading {self.name} from {repo}.")
             open_run(self.name, self.path.parent)
+        from nanogpt.store.prompting import add_system_prompt
+
         claimed = [checkpoint.step_of(folder) for folder in checkpoint.folders(self.files)[:1]]
         with checkpoint.snapshot(self.files) as newest:
             if claimed and not 0 <= claimed[0] <= newest.record.step:
                 say(f"The latest checkpoint is damaged, so this is the one before, of step {newest.record.step:,}.")
+            add_system_prompt(newest)
             if stage is not None:
                 from nanogpt.hub.pull import rewind
 

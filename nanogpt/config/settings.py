@@ -59,6 +59,10 @@ class Settings(BaseModel):
     prompt_column: str | None = setting(None, "The column of prompts, or of whole lists of messages. Found when usual.")
     response_column: str | None = setting(None, "The column of the assistant's responses. Found when usual.")
     system_column: str | None = setting(None, "The column of system prompts. Found when usual.")
+    system_prompt: str | None = setting(
+        None, "The system prompt of conversations that have none. Found if every row has the same.", max_length=20_000
+    )
+    sheet: str | None = setting(None, "The sheet of a workbook to read. Found if only one could be meant.")
     encoding: str | None = setting(None, "The encoding of text files, if not UTF-8, UTF-16 or Windows-1252.")
     val_share: float = setting(0.05, "Share of the data held out, up to 250,000 tokens.", gt=0, le=0.5)
     tokenizer: str = setting("gpt2", "`gpt2` (its first ranks), `bpe` (trained), `bytes`, or a Hub model.")

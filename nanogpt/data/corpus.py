@@ -111,15 +111,16 @@ def _chat_columns(copy: Path, asked: ChatColumns | None) -> ChatColumns | None:
 
 def _resolve_local(name: str, paths: Sequence[Path], reading: ReadOptions, copy: Path) -> Source:
     local.check_files(paths)
-    source = Source(name=name, files=tuple(map(File.local, paths)), column=reading.column, encoding=reading.encoding)
+    files = tuple(map(File.local, paths))
+    source = Source(name=name, files=files, column=reading.column, encoding=reading.encoding, sheet=reading.sheet)
     shards = local.seekable_shards(paths, reading)
     if not shards:
         return _converted(source, local.read_files(paths, reading), reading, copy)
-    files = (
+    in_place = (
         file.model_copy(update={"column": shard.column}) if isinstance(shard, ParquetShard) else file
         for file, shard in zip(source.files, shards, strict=True)
     )
-    return source.model_copy(update={"files": tuple(files), "masked": any(map(_has_mask, shards))})
+    return source.model_copy(update={"files": tuple(in_place), "masked": any(map(_has_mask, shards))})
 
 
 def _resolve_hub(source: Source, reading: ReadOptions, copy: Path) -> Source:

@@ -46,7 +46,8 @@ def has_intact_copy(source: Source, folder: Path) -> bool:
 def _convert_again(source: Source, copy: Path, verify: Verify) -> Source:
     """The new copy takes its place only once it has passed."""
     masked = source.masked or bool(source.text_digest)
-    reading = ReadOptions(source.column, source.encoding, may_ask=False, masked=masked, chat=source.chat)
+    as_it_was = source.model_dump(include={"column", "encoding", "sheet", "rules"})
+    reading = ReadOptions(**as_it_was, may_ask=False, masked=masked, chat=source.chat)
     paths = [Path(file.path) for file in source.files]
     pieces = hub_datasets.read_split(source, reading) if source.hub else local.read_files(paths, reading)
     copy.parent.mkdir(parents=True, exist_ok=True)

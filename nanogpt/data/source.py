@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from nanogpt.config.settings import SAMPLE
 from nanogpt.data.readers.conversations import Layout
-from nanogpt.data.readers.records import ChatColumns
+from nanogpt.data.readers.records import RULES, ChatColumns
 
 HUB_PREFIX = "hf://"  # marks a name as a Hub dataset even if a local path is spelled the same
 
@@ -49,6 +49,8 @@ class Source(FrozenModel):
     hub: HubSplit | None = None
     column: str | None = None
     encoding: str | None = None
+    sheet: str | None = None
+    rules: int = Field(RULES, le=RULES)
     # The run's converted copy of a source that cannot be read in place. A record may come from the Hub, so
     # only these names are allowed.
     copy_name: Literal["train.parquet", "validation.parquet"] | None = None

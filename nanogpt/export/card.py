@@ -18,8 +18,7 @@ from nanogpt.model.adapter import Base, read_adapter
 from nanogpt.model.spec import spec_for
 from nanogpt.store import checkpoint, scores, stages
 from nanogpt.store.metrics import History
-from nanogpt.store.privacy import PRIVATE
-from nanogpt.store.record import Record, bits_per_byte, perplexity
+from nanogpt.store.record import PRIVATE, Record, bits_per_byte, perplexity
 from nanogpt.store.run import RunFolder
 from nanogpt.store.scores import Scores
 

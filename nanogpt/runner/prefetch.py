@@ -6,11 +6,11 @@ import threading
 import numpy as np
 
 from nanogpt.data.chat_stream import chat_stream
-from nanogpt.data.chat_template import ChatTemplate
 from nanogpt.data.corpus import Corpus
 from nanogpt.data.stream import token_stream
 from nanogpt.data.tokenizer import Tokenizer
 from nanogpt.store.checkpoint import Checkpoint
+from nanogpt.store.prompting import chat_template_for
 from nanogpt.store.run import RunFolder
 from nanogpt.train.request import Window
 
@@ -23,7 +23,7 @@ class Prefetcher:
         self.token_bytes = np.dtype(np.uint32 if record.is_chat else tokenizer.dtype).itemsize
         order = (record.data.held_out, settings.seed, row, record.cursor)
         if record.is_chat:  # the template imports transformers, which must not happen in a thread beside a fork
-            self._stream = chat_stream(corpus, ChatTemplate(tokenizer), *order)
+            self._stream = chat_stream(corpus, chat_template_for(record, tokenizer), *order)
         else:
             self._stream = token_stream(corpus, tokenizer, *order)
         self._step_tokens = settings.batch_size * row

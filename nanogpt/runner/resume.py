@@ -21,7 +21,7 @@ from nanogpt.runner.recovery import recover, through_an_outage
 from nanogpt.runner.request import TrainRequest
 from nanogpt.store import checkpoint, inventory, metrics, named_data, stages, tensorboard
 from nanogpt.store.checkpoint import Checkpoint
-from nanogpt.store.record import Record
+from nanogpt.store.record import PRIVATE, Record
 from nanogpt.store.run import RunFolder
 from nanogpt.store.validation import check_data
 from nanogpt.text_files import Notify
@@ -91,7 +91,7 @@ def open_run(
         record = record.replace(base_digest=fetch_base(run, current, request.overrides.get("init_from")))
     if found.current and not record.finished:
         yield Waiting("Checking the data")
-        _require_uploads(run, current)
+        _require_private_data(run, current)
         record = check_data(run, replace(current, record=record), notify)
     if more:
         notify(describe_stage(current.record, record, more))
@@ -131,9 +131,10 @@ def _wait_for_turn(request: TrainRequest, remote: Remote) -> Iterator[Waiting]:
                 raise claim.TrainedElsewhere(repo, "on another machine")
 
 
-def _require_uploads(run: RunFolder, current: Checkpoint) -> None:
+def _require_private_data(run: RunFolder, current: Checkpoint) -> None:
     record = current.record
-    if complete(run, record, [part for part in inventory.data_parts(record) if part.is_needed]) and record.is_redacted:
+    lacking = complete(run, record, [part for part in inventory.data_parts(record) if part.is_needed])
+    if (lacking and record.is_redacted) or record.settings.system_prompt == PRIVATE:
         raise UserError(
             "This run's data is private, and only its owner's token can fetch it. The run is untouched. "
             "Set HF_TOKEN to that, or start a new run from this one with --init-from."

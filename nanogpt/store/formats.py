@@ -8,10 +8,13 @@ FIRST_WITH_PRIVATE_REPO = 3  # before it, a run's model repo held the user's dat
 
 def upgraded(record: dict[str, Any], format: int) -> dict[str, Any]:
     """The contents of run.json, as `FORMAT` has them."""
-    if format < 3:  # a stage held the digest of the model that it began from, unless that had been dropped
+    if format < 3:
+        # A stage held the digest of the model that it began from, unless that had been dropped.
         record["finished_models"] = [
             {"step": stage["start"], "val_loss": stage["val_loss"], "digest": digest}
             for stage in record.get("stages", ())
             if (digest := stage.pop("weights_digest"))
         ]
+        for source in filter(None, (record["data"]["train"], record["data"]["validation"])):
+            source["rules"] = 2
     return record

@@ -4,21 +4,19 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from nanogpt.config.settings import REPO_ID, Settings
+from nanogpt.config.settings import FINEWEB_EDU, REPO_ID, Settings
 from nanogpt.data.readers.records import ChatColumns
 from nanogpt.data.source import HUB_PREFIX, FrozenModel, Source
 from nanogpt.store import checkpoint, metrics, scores
 from nanogpt.store.checkpoint import Checkpoint
 from nanogpt.store.inventory import Files, named
-from nanogpt.store.record import Record
+from nanogpt.store.record import PRIVATE, Record
 
 WITHHELD = "withheld.json"
 SAMPLES = "samples.jsonl"
-PRIVATE = "(private)"  # in place of a name or a path
 
 _PUBLIC_NAME = rf"({HUB_PREFIX})?{REPO_ID}|gpt2|bpe|bytes"  # of a model or a tokenizer; a folder's is absolute
-_COLUMNS = ("text_column", "prompt_column", "response_column", "system_column")
-_TEXTS = ("sample_prompt",)
+_COLUMNS = ("text_column", "prompt_column", "response_column", "system_column", "sheet")
 
 
 class Withheld(FrozenModel):
@@ -79,8 +77,8 @@ def divide(snapshot: Checkpoint) -> tuple[Checkpoint, Files]:
 def has_public_samples(record: Record) -> bool:
     """A sample can quote the data, the base's data and its prompt. Only ours are known to be public."""
     settings = record.settings
-    is_ours = record.data.train.is_sample or record.data.train.name == Settings.model_fields["data"].default
-    return is_ours and not settings.init_from and settings.sample_prompt == _defaults(_TEXTS)["sample_prompt"]
+    is_ours = record.data.train.is_sample or record.data.train.name == FINEWEB_EDU
+    return is_ours and not settings.init_from and settings.sample_prompt == _default("sample_prompt")
 
 
 def _stand_ins(record: Record) -> Mapping[str, Any]:
@@ -91,13 +89,14 @@ def _stand_ins(record: Record) -> Mapping[str, Any]:
         "val_data": settings.val_data and data.validation and _is_private(data.validation),
         "init_from": settings.init_from and not re.fullmatch(_PUBLIC_NAME, settings.init_from),
         "tokenizer": not re.fullmatch(_PUBLIC_NAME, settings.tokenizer),
+        "system_prompt": settings.system_prompt,
     }
-    texts = (*_TEXTS, *_COLUMNS) if any(map(_is_private, data.sources)) else _TEXTS
-    return {key: PRIVATE for key in is_private if is_private[key]} | _defaults(texts)
+    texts = ("sample_prompt", *(_COLUMNS if any(map(_is_private, data.sources)) else ()))
+    return {key: PRIVATE for key in is_private if is_private[key]} | {key: _default(key) for key in texts}
 
 
-def _defaults(keys: tuple[str, ...]) -> dict[str, Any]:
-    return {key: Settings.model_fields[key].default for key in keys}
+def _default(key: str) -> Any:
+    return Settings.model_fields[key].default
 
 
 def _is_private(source: Source) -> bool:
@@ -107,5 +106,5 @@ def _is_private(source: Source) -> bool:
 def _redacted(source: Source) -> Source:
     blank = {"path": source.copy_name if source.kept else PRIVATE, "modified": 0, "column": None}
     files = tuple(file.model_copy(update=blank) for file in source.files)
-    columns = {"column": None, "layout": None, "chat": source.chat and ChatColumns()}
+    columns = {"column": None, "sheet": None, "layout": None, "chat": source.chat and ChatColumns()}
     return source.model_copy(update={"name": PRIVATE, "files": files} | columns)

@@ -13,6 +13,7 @@ from nanogpt.data.source import FrozenModel, Source
 from nanogpt.data.stream import Span
 
 VALIDATION_FILE = "validation.safetensors"  # in the run's data folder
+PRIVATE = "(private)"  # in a redacted record, in place of a name, a path or a prompt
 
 # A record may come from anyone, so each number has a range in which it can be computed with and shown.
 Count = Annotated[int, Field(ge=0, lt=2**63)]

@@ -10,7 +10,6 @@ import xxhash
 from safetensors.numpy import load_file, save, save_file
 
 from nanogpt.data.chat_stream import Fitter, conversations_in
-from nanogpt.data.chat_template import ChatTemplate
 from nanogpt.data.corpus import Corpus
 from nanogpt.data.packing import pack
 from nanogpt.data.readers import Piece
@@ -24,6 +23,7 @@ from nanogpt.errors import UserError
 from nanogpt.files import atomic_write
 from nanogpt.store import named_data
 from nanogpt.store.checkpoint import Checkpoint
+from nanogpt.store.prompting import chat_template_for
 from nanogpt.store.record import VALIDATION_FILE, Data, Record
 from nanogpt.store.run import RunFolder
 from nanogpt.text_files import Notify
@@ -133,7 +133,8 @@ def _remake_validation(corpus: Corpus, current: Checkpoint, path: Path | None) -
     pieces = validation_text(corpus, data.validation and corpus.source, data.held_out)
     tokenizer = Tokenizer.load(current.folder)
     if current.record.is_chat:
-        content = save(_chat_tensors(pieces, Fitter(ChatTemplate(tokenizer), current.record.settings.context + 1))[0])
+        fitter = Fitter(chat_template_for(current.record, tokenizer), current.record.settings.context + 1)
+        content = save(_chat_tensors(pieces, fitter)[0])
     else:
         content = save({"tokens": validation_tokens(pieces, tokenizer)[0]})
     is_same = xxhash.xxh3_128_hexdigest(content) == data.validation_digest

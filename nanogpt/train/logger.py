@@ -17,6 +17,7 @@ from nanogpt.model.sampling import Sampling
 from nanogpt.model.spec import spec_for
 from nanogpt.store.metrics import IS_PUBLIC, Row
 from nanogpt.store.privacy import has_public_samples
+from nanogpt.store.prompting import chat_template_for
 from nanogpt.store.record import VALIDATION_FILE, Best, Record, bits_per_byte, perplexity
 from nanogpt.store.validation import validation_conversations
 from nanogpt.train.checkpointer import Checkpointer
@@ -121,7 +122,7 @@ class MetricsLogger:
 
     @cached_property
     def _template(self) -> ChatTemplate:
-        return ChatTemplate(self._tokenizer)
+        return chat_template_for(self.checkpointer.last.record, self._tokenizer)
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:

@@ -4,7 +4,8 @@ from playwright.sync_api import expect
 from transformers import pipeline
 
 from nanogpt import Run
-from nanogpt.web.new_run_form import MODELS
+from nanogpt.web.new_run_form import MODELS, OTHER_MODEL
+from tests.hub.test_whole import wipe
 from tests.loopback.scheduler import Scheduler
 from tests.loopback.space import HOSTED
 from tests.models import TEMPLATE, llama, save_model
@@ -91,3 +92,41 @@ def test_from_a_spreadsheet_to_an_assistant_that_answers_and_is_taken_away(brows
     assert stock(messages, do_sample=False)[0]["generated_text"][-1]["content"] == ANSWER
     assert {file.name for file in (tmp_path / "mine-q8_0").iterdir()} == {"mine.gguf", "Modelfile"}
     assert Run("mine", home=tmp_path / "elsewhere").chat(messages, temperature=0) == ANSWER
+
+
+def test_an_assistant_on_top_of_another_answers_after_a_restart(browser, launch, hub, token, home, tmp_path):
+    save_model(tmp_path / "base", llama(hidden_size=64, initializer_range=0.2), TEMPLATE, hub)
+    space = launch(Scheduler(), token_life=SECONDS, constants=LIMITS, **HOSTED)
+
+    for name, base, answer in (("first", "owner/base", "Aye"), ("second", "first", "Nay")):
+        (tmp_path / "pairs.csv").write_text(
+            "question,answer\n" + "".join(f"Is {n} fine?,{answer}\n" for n in range(99))
+        )
+        page = open_tab(browser, space, "owner")
+        go_to(page, "New run")
+        page.get_by_role("radio", name="An assistant").check()
+        page.get_by_role("radio", name=OTHER_MODEL).check()
+        page.get_by_label("Its Hub repo or run").fill(base)
+        page.get_by_role("textbox", name="Name").fill(name)
+        page.locator("input[type=file]").set_input_files(tmp_path / "pairs.csv")
+        expect(page.locator(".file-preview")).to_be_visible()
+        page.get_by_text("Other settings").click()
+        page.get_by_label("KEY=VALUE").fill("compile=false\nlr=0.01\nsteps=60")
+        button(page, "Create the run").click()
+        expect(page.locator("h2.run")).to_contain_text(name)
+        button(page, "Start").click()
+        expect(page.locator("#state")).to_contain_text(f"Step 60 is saved to owner/nanogpt-{name}")
+        page.context.close()
+
+    space.kill()
+    Run("first").deletion(with_hub=True).carry_out()
+    wipe(home)
+    space.launch()
+    page = open_tab(browser, space, "owner")
+    expect(page.locator("h2.run")).to_contain_text("second")
+    go_to(page, "Playground")
+    page.get_by_label("Show the base model's reply too").check()
+    page.get_by_label("number input for Temperature").fill("0")
+    page.get_by_label("number input for New tokens").fill("20")
+    assert send(page, "Is 7 fine?") == "Nay"
+    assert page.locator(".said.base p").text_content() == "Aye"

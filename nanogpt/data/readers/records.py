@@ -14,6 +14,7 @@ from nanogpt.errors import UserError
 from nanogpt.text_files import Notify, read_text
 from nanogpt.units import size
 
+RULES = 3  # the version of the rules by which files are read and conversations rendered; a stored run keeps its own
 MAX_RECORD_BYTES = 64 * 10**6
 LONG_CONVERSATION = 100_000  # characters; more than a usual context holds
 PIECE_LENGTH = 1024  # characters or tokens: the grain at which validation is set aside
@@ -21,7 +22,7 @@ PIECE_LENGTH = 1024  # characters or tokens: the grain at which validation is se
 Content = str | np.ndarray  # text, or token ids
 Record = dict[str, Any]
 Located = tuple[str, Record]  # where a record stands in its file, and the record
-Message = dict[str, str]  # role and content
+Message = dict[str, Any]  # role and content; an answer may have `reasoning_content`, or a `weight` of 0: not a target
 
 
 class Conversation(str):
@@ -60,6 +61,9 @@ class ReadOptions:
     masked: bool = True  # whether token ids whose attention_mask is 0 are left out
     chosen: list[str] = field(default_factory=list)  # the columns read so far, so that each is shown once
     chat: ChatColumns | None = None  # if set, the records must be conversations
+    sheet: str | None = None  # of a workbook
+    rules: int = RULES
+    for_assistant: bool = False  # the model that will learn from it chats, so a table is taken to hold conversations
     said: set[str] = field(default_factory=set)  # what has been said of conversations, so that it is said once
 
     @classmethod
@@ -70,7 +74,8 @@ class ReadOptions:
                 "text_column reads plain text, and prompt_column, response_column and system_column read "
                 "conversations. Set one kind or the other."
             )
-        return cls(values.get("text_column"), values.get("encoding"), notify, chat=chat if any(chat) else None)
+        column, encoding, sheet = (values.get(key) for key in ("text_column", "encoding", "sheet"))
+        return cls(column, encoding, notify, chat=chat if any(chat) else None, sheet=sheet)
 
     @property
     def may_be_chat(self) -> bool:
