@@ -48,12 +48,13 @@ def build_download_tab(app: AppState, tab: gr.Tab) -> None:
         better, why = recommendation(choices)
         labels = [(each.label, each.key) for each in choices]
         kinds = [(label, key) for key, label in _KINDS.items() if key in ("model", "run") or not no_gguf]
+        last_kind = next((key for _, key in kinds if app.export and app.export.kind == key), "model")
         return {
             advice: markup.note(f"“{name}” is at step {current.record.step:,}. {why}")
             + (markup.note(wording.for_page(no_gguf)) if no_gguf else ""),
             form: gr.update(visible=True),
             chosen: gr.update(choices=labels, value=better.key, visible=len(choices) > 1),
-            kind: gr.update(choices=kinds, value="model"),
+            kind: gr.update(choices=kinds, value=last_kind),
         }
 
     @markup.toasting

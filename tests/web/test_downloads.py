@@ -121,6 +121,7 @@ def test_the_link_comes_after_the_export_and_serves_it_without_exporting_again(h
     assert zipfile.ZipFile(fetch(http, shown(page), tmp_path)).read("default/model.safetensors") == expected
 
     exported(page, "latest", "f16")
+    assert list(page.handler("downloads", "on_select")(OWNER).values())[-1]["value"] == "f16"
     gc.collect()
     assert len(list(home.glob("default/.scratch-*"))) == 1
     page.app.select(Run("other"))
