@@ -4,12 +4,12 @@ import datetime
 import itertools
 import statistics
 import warnings
-from collections.abc import Iterator
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from nanogpt.data.readers.columns import LOOK_AHEAD
+from nanogpt.data.readers.columns import LOOK_AHEAD, plain_name
 from nanogpt.data.readers.delimited import column_names, is_header, wanted_names
 from nanogpt.data.readers.records import Located, ReadOptions
 from nanogpt.errors import UserError
@@ -18,9 +18,20 @@ from nanogpt.unpacking import check_repeats, unzipped
 Row = tuple[int, dict[int, str]]  # its number, and its cells that have a value, by their column's number
 
 
+class SheetNeeded(UserError):
+    def __init__(self, problem: str, choices: Sequence[str] = ()) -> None:
+        self.problem, self.choices = problem, list(choices)
+        super().__init__(f"{problem} Set sheet to one of: {', '.join(choices[:20])}." if choices else problem)
+
+
+def sheet_names(path: Path) -> list[str]:
+    """The visible sheets that hold data."""
+    with _sheets(path) as sheets:
+        return [sheet.title for sheet in sheets]
+
+
 def read_excel(path: Path, reading: ReadOptions) -> Iterator[Located]:
-    with unzipped(path):  # it is a zip file, and is held to the same limits
-        rows = _sheet(path, reading)
+    rows = _sheet_rows(path, reading)
     first = list(itertools.islice(rows, LOOK_AHEAD))
     if not first:
         return
@@ -44,27 +55,52 @@ def _header_index(first: list[Row]) -> int:
     return next(index for index, count in enumerate(filled) if count >= full)
 
 
-def _sheet(path: Path, reading: ReadOptions) -> Iterator[Row]:
-    """The first visible sheet whose header names the columns, as a cover sheet's does not, or else the first."""
+@contextmanager
+def _sheets(path: Path) -> Iterator[list[Any]]:
+    """Those that are visible and hold something."""
     import openpyxl
 
-    def names_columns(sheet: Any) -> bool:
-        first = list(itertools.islice(_rows(path, sheet), LOOK_AHEAD))
-        return is_header([*first[_header_index(first)][1].values()], wanted_names(reading))
-
+    with unzipped(path):  # it is a zip file, and is held to the same limits
+        pass
     try:
         with warnings.catch_warnings(action="ignore"):  # of styles and extensions that it does not read
             book = openpyxl.load_workbook(path, read_only=True, data_only=True)
         with closing(book):
-            sheets = [each for each in book.worksheets if each.sheet_state == "visible" and any(_rows(path, each))]
-            if len(sheets) > 1:
-                sheets.sort(key=names_columns, reverse=True)
-                reading.notify(f"{path.name} has {len(sheets)} sheets. Only {sheets[0].title!r} was read.")
-            yield from _rows(path, sheets[0]) if sheets else ()
+            yield [sheet for sheet in book.worksheets if sheet.sheet_state == "visible" and any(_rows(path, sheet))]
     except UserError:
         raise
     except Exception as error:  # it has no class of its own for a damaged file
         raise UserError(f"{path.name} cannot be read as a workbook ({error}). Save it again, or as CSV.") from None
+
+
+def _sheet_rows(path: Path, reading: ReadOptions) -> Iterator[Row]:
+    with _sheets(path) as sheets:
+        yield from _rows(path, _choose(path, sheets, reading)) if sheets else ()
+
+
+def _choose(path: Path, sheets: list[Any], reading: ReadOptions) -> Any:
+    """The sheet that was asked for, or the only one, or the only one whose header names the columns."""
+    titles = [sheet.title for sheet in sheets]
+    if reading.sheet:
+        if found := [sheet for sheet in sheets if plain_name(sheet.title) == plain_name(reading.sheet)]:
+            return found[0]
+        raise SheetNeeded(f"{path.name} has no visible sheet with data called {reading.sheet!r}.", titles)
+    if len(sheets) == 1:
+        return sheets[0]
+    fitting = [sheet for sheet in sheets if _names_columns(_rows(path, sheet), reading)]
+    if len(fitting) != 1 and reading.rules >= 3:
+        raise SheetNeeded(f"{path.name} has several sheets that could be meant.", titles)
+    sheet = (fitting or sheets)[0]
+    reading.notify(f"{path.name} has {len(sheets)} sheets. Only {sheet.title!r} was read. For another, set `sheet`.")
+    return sheet
+
+
+def _names_columns(rows: Iterator[Row], reading: ReadOptions) -> bool:
+    first = list(itertools.islice(rows, LOOK_AHEAD))
+    header, wanted = [*first[_header_index(first)][1].values()], wanted_names(reading)
+    if reading.rules >= 3 and (reading.column or any(reading.chat or ())):
+        return wanted <= set(map(plain_name, header))
+    return is_header(header, wanted)
 
 
 def _rows(path: Path, sheet: Any) -> Iterator[Row]:
