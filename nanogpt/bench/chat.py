@@ -108,7 +108,9 @@ def _task(overrides: Overrides, run: RunFolder, say: Notify) -> Task:
         piece for block in new.stats.blocks[:MAX_BLOCKS] for piece in training_pieces(corpus, block, data.held_out)
     )
     fitting = [each for each in conversations_in(pieces) if len(template.render(each).ids) <= settings.context + 1]
-    return Task(start, device, fitting, list(conversations_in(validation_text(corpus, data.validation, data.held_out))))
+    return Task(
+        start, device, fitting, list(conversations_in(validation_text(corpus, data.validation, data.validation_rows)))
+    )
 
 
 def _speeds(task: Task, rounds: int, say: Notify) -> dict[str, Any]:

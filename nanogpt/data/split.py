@@ -1,5 +1,6 @@
 """Sets validation text aside, and measures what is left to train on."""
 
+import functools
 import itertools
 import math
 import statistics
@@ -133,6 +134,7 @@ def _last_documents(
 
 
 def _pieces_in(spans: Iterable[Span], read: Callable[[ShardBlock], list[Piece]]) -> list[Piece]:
+    read = functools.lru_cache(maxsize=1)(read)
     return [piece for span in sorted(spans) for piece in read(span.block)[span.start : span.stop]]
 
 
@@ -150,10 +152,10 @@ def measured_tokens(pieces: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[t
             yield tokens, len(text.encode())
 
 
-def validation_text(corpus: Corpus, validation: Source | None, held_out: Sequence[Span]) -> list[Piece]:
-    """The rows that are held out of `corpus`, or the start of a separate validation source."""
+def validation_text(corpus: Corpus, validation: Source | None, rows: Sequence[Span]) -> list[Piece]:
+    """Those rows of `corpus`, or the start of a separate validation source."""
     if validation is None:
-        return _pieces_in(held_out, corpus.read)
+        return _pieces_in(rows, corpus.read)
     pieces, size = [], 0
     for piece in Corpus(validation, corpus.folder).pieces():
         pieces.append(piece)

@@ -45,11 +45,8 @@ def training_pieces(corpus: Corpus, block: ShardBlock, held_out: Sequence[Span])
 
 def without(held_out: Sequence[Span], block: ShardBlock, pieces: Iterable[Piece]) -> list[Piece]:
     """Those of a block's pieces that are not held out."""
-    pieces = list(pieces)
-    for span in held_out:
-        if span.block == block:
-            del pieces[span.start : span.stop]
-    return pieces
+    rows = {row for span in held_out if span.block == block for row in range(span.start, span.stop)}
+    return [piece for row, piece in enumerate(pieces) if row not in rows]
 
 
 def token_stream(

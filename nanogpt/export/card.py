@@ -25,6 +25,10 @@ from nanogpt.store.scores import Scores
 Samples = list[tuple[int, str]]
 
 _PROMPT, _QUESTION = "Once upon a time", "Hello! What can you do?"
+_SYSTEM_PROMPT_NOTE = (
+    "It was trained with a system prompt, and answers best with that as the first message. The template in this repo "
+    "leaves it out; the one that `nanogpt export` writes has it."
+)
 _TURN_TOKENS = 24  # the most that the plain template puts round a question
 
 
@@ -111,6 +115,8 @@ def _parts(name: str, record: Record, samples: Samples, tasks: Scores, frozen: B
     if record.execution:
         figures["Device"] = f"{record.execution.processes} × {_code(record.execution.device)}"
     if record.val_loss is not None:
+        if record.data.trained_rows:
+            figures["Validated on"] = "rows that it was trained on"
         figures["Validation bits per byte"] = f"{record.val_bits_per_byte:.3f}"
         figures["Validation loss"] = f"{record.val_loss:.3f} (perplexity {perplexity(record.val_loss):.1f})"
     paths = {"data", "val_data", "init_from", "tokenizer"}
@@ -128,6 +134,7 @@ def _parts(name: str, record: Record, samples: Samples, tasks: Scores, frozen: B
         "needs": transformers_needed(record),
         "load": _block(_loading_lines(name, record, frozen) + generating_lines(record), "python"),
         "load note": _load_note(name, record, frozen),
+        **({"system prompt": _SYSTEM_PROMPT_NOTE} if settings.system_prompt else {}),
         **_stage_parts(name, record),
         "resume heading": "## Resume it",
         "resume": _block(f"nanogpt train {name}" + (f" --hub {settings.hub}" if settings.hub else ""), "sh"),

@@ -65,7 +65,7 @@ def _validation_text(record: Record) -> tuple[object, ...]:
     """Equal for runs that hold out the same text, whatever their tokenizers."""
     source = record.data.validation or record.data.train
     files = tuple((file.digest or file.path, file.size) for file in source.files)
-    return files, source.text_digest or (source.column, source.chat), record.data.held_out
+    return files, source.text_digest or (source.column, source.chat), record.data.held_out, record.data.trained_rows
 
 
 def _curves(entry: Entry, record: Record) -> dict[str, list[Point]]:

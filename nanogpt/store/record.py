@@ -24,11 +24,16 @@ Lineage = dict[str, Count]  # a vector clock: start_id -> how many checkpoints t
 
 class Data(FrozenModel):
     train: Source
-    validation: Source | None  # None if it is the rows of `train` in `held_out`
+    validation: Source | None  # None if it is `validation_rows` of `train`
     held_out: tuple[Span, ...]
+    trained_rows: tuple[Span, ...] = ()  # validated on, where there are too few to hold any out
     validation_digest: str  # of the file of its tokens
     bytes_per_token: float = Field(gt=1e-9, allow_inf_nan=False)  # of the validation text
     tokens: Count  # in an epoch
+
+    @property
+    def validation_rows(self) -> tuple[Span, ...]:
+        return self.held_out or self.trained_rows
 
     @property
     def sources(self) -> list[Source]:

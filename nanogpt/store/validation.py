@@ -130,7 +130,7 @@ def _verify(corpus: Corpus, current: Checkpoint, notify: Notify) -> None:
 def _remake_validation(corpus: Corpus, current: Checkpoint, path: Path | None) -> bool:
     """Whether `corpus` gives the validation tokens that the run began with. If so they are saved at `path`."""
     data = current.record.data
-    pieces = validation_text(corpus, data.validation and corpus.source, data.held_out)
+    pieces = validation_text(corpus, data.validation and corpus.source, data.validation_rows)
     tokenizer = Tokenizer.load(current.folder)
     if current.record.is_chat:
         fitter = Fitter(chat_template_for(current.record, tokenizer), current.record.settings.context + 1)
