@@ -15,6 +15,8 @@ FINEWEB_EDU = "HuggingFaceFW/fineweb-edu:sample-10BT"
 SAMPLE = "sample"
 REPO_ID = r"[A-Za-z0-9][\w.-]{0,95}/[A-Za-z0-9_][\w.-]{0,95}"
 MAX_STEPS = 10**9
+MAX_SYSTEM_PROMPT = 20_000  # characters
+COLUMNS = ("text_column", "prompt_column", "response_column", "system_column", "sheet")  # where a table has its text
 _MAX_NUMBER = 10**15  # of any setting, so that no product of settings overflows
 
 Seconds = Annotated[float, BeforeValidator(lambda v: parse_duration(v) if isinstance(v, str) else v)]
@@ -60,11 +62,13 @@ class Settings(BaseModel):
     response_column: str | None = setting(None, "The column of the assistant's responses. Found when usual.")
     system_column: str | None = setting(None, "The column of system prompts. Found when usual.")
     system_prompt: str | None = setting(
-        None, "The system prompt of conversations that have none. Found if every row has the same.", max_length=20_000
+        None,
+        "The system prompt of conversations that have none. Found if every row has the same.",
+        max_length=MAX_SYSTEM_PROMPT,
     )
     sheet: str | None = setting(None, "The sheet of a workbook to read. Found if only one could be meant.")
     encoding: str | None = setting(None, "The encoding of text files, if not UTF-8, UTF-16 or Windows-1252.")
-    val_share: float = setting(0.05, "Share of the data held out, up to 250,000 tokens.", gt=0, le=0.5)
+    val_share: float = setting(0.05, "Share held out. Of under 1,000 conversations, none unless set.", gt=0, le=0.5)
     tokenizer: str = setting("gpt2", "`gpt2` (its first ranks), `bpe` (trained), `bytes`, or a Hub model.")
     seed: int = setting(0, "Seeds the initial weights, the order of the data and dropout.", ge=0, lt=2**31)
 
@@ -102,7 +106,7 @@ class Settings(BaseModel):
     sample_every: int = setting(0, "Steps between samples. 0: at each chunk's end.", free=True, ge=0)
     sample_prompt: str = setting(
         "The",
-        "The prompt of those samples. For conversations, a held-out question unless set.",
+        "The prompt of those samples. For conversations, one of their questions unless set.",
         free=True,
         max_length=1000,
     )

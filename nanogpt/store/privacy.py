@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from nanogpt.config.settings import FINEWEB_EDU, REPO_ID, Settings
+from nanogpt.config.settings import COLUMNS, FINEWEB_EDU, REPO_ID, Settings
 from nanogpt.data.readers.records import ChatColumns
 from nanogpt.data.source import HUB_PREFIX, FrozenModel, Source
 from nanogpt.store import checkpoint, metrics, scores
@@ -16,7 +16,6 @@ WITHHELD = "withheld.json"
 SAMPLES = "samples.jsonl"
 
 _PUBLIC_NAME = rf"({HUB_PREFIX})?{REPO_ID}|gpt2|bpe|bytes"  # of a model or a tokenizer; a folder's is absolute
-_COLUMNS = ("text_column", "prompt_column", "response_column", "system_column", "sheet")
 
 
 class Withheld(FrozenModel):
@@ -91,7 +90,7 @@ def _stand_ins(record: Record) -> Mapping[str, Any]:
         "tokenizer": not re.fullmatch(_PUBLIC_NAME, settings.tokenizer),
         "system_prompt": settings.system_prompt,
     }
-    texts = ("sample_prompt", *(_COLUMNS if any(map(_is_private, data.sources)) else ()))
+    texts = ("sample_prompt", *(COLUMNS if any(map(_is_private, data.sources)) else ()))
     return {key: PRIVATE for key in is_private if is_private[key]} | {key: _default(key) for key in texts}
 
 
