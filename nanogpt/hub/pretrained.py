@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -21,7 +22,8 @@ from nanogpt.data.source import HUB_PREFIX
 from nanogpt.data.tokenizer import Tokenizer, hf_tokenizer
 from nanogpt.errors import UserError
 from nanogpt.hub import catalog
-from nanogpt.hub.pull import complete
+from nanogpt.hub.pull import complete, with_withheld
+from nanogpt.hub.remote import inspect
 from nanogpt.model import gpt
 from nanogpt.model.adapter import BASE_FILES, Base
 from nanogpt.model.folder import load_merged, load_model, read_config
@@ -32,6 +34,9 @@ from nanogpt.store.checkpoint import MANIFEST, RECORD, Checkpoint
 from nanogpt.store.run import RunFolder
 
 _FIXED = ("architecture", "depth", "width", "heads", "kv_heads", "mlp_width", "vocab_size", "ngram_rows", "tokenizer")
+# Every weight is trained only on a token for each 1,000 parameters, or for each one of a large model, whose
+# checkpoints take much of a request's time to save and to restore.
+_PARAMETERS_PER_TOKEN, _LARGE = 1000, 500 * 10**6
 
 
 class Weights(NamedTuple):
@@ -60,7 +65,7 @@ class Pretrained:
         return int(config.get("max_position_embeddings") or config.get("n_positions") or 2048)
 
     def base_settings(
-        self, overrides: Overrides, kind: DeviceKind, is_chat: bool = False, memory: int | None = None
+        self, overrides: Overrides, kind: DeviceKind, memory: int | None = None, data_tokens: float = math.inf
     ) -> dict[str, Any]:
         """Its shape, with a recipe for fine-tuning and a batch that suits the device, which has `memory` bytes."""
         config = self.config.get("text_config") or self.config
@@ -95,10 +100,10 @@ class Pretrained:
             conflicts.append(f"context is at most {max_context}")
         if conflicts:
             raise UserError(f"{self.name} has its own shape: {', '.join(conflicts)}. Leave those settings out.")
-        return base | self._lora_settings(overrides, base, is_chat, memory)
+        return base | self._lora_settings(overrides, base, memory, data_tokens)
 
-    def _lora_settings(self, overrides: Overrides, base: Overrides, is_chat: bool, memory: int | None) -> Config:
-        """An adapter is the default for conversations, and where training every weight would not fit in `memory`."""
+    def _lora_settings(self, overrides: Overrides, base: Overrides, memory: int | None, data_tokens: float) -> Config:
+        """An adapter is the default for conversations, for little text, and where `memory` holds no more."""
         spec, rank = spec_for_config(self.config), overrides.get("lora_rank")
         if not spec.uses_transformers:
             if rank:
@@ -106,7 +111,12 @@ class Pretrained:
             return {}
         if rank is None:
             needed = spec.training_bytes(new_settings({**overrides, "init_from": self.name}, base), self.parameters)
-            rank = LORA_RANK if is_chat or (memory and needed > memory) else 0
+            is_little = data_tokens < self.parameters / (1 if self.parameters > _LARGE else _PARAMETERS_PER_TOKEN)
+            rank = (
+                LORA_RANK
+                if self.is_chat or (is_little and not overrides.get("fp8")) or (memory and needed > memory)
+                else 0
+            )
         return {"lora_rank": rank}
 
     def for_chat(self) -> "Pretrained":
@@ -184,6 +194,15 @@ class _Source:
             if isinstance(source, Path):
                 return base_model.keep(run, functools.partial(base_model.link_files, folder), expected)
             return Base(source, folder.name)
+
+    def settings(self) -> Settings | None:
+        """Those of the run that it is, if it is one."""
+        with _resolve(self.name, self.home) as source, suppress(UserError):
+            if isinstance(source, Path):
+                return Checkpoint.read(source).record.settings
+            if (remote := inspect(source)) and remote.record:
+                return with_withheld(remote.record, remote).settings
+        return None
 
     def licence(self) -> str | None:
         """As its model card gives it."""

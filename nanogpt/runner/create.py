@@ -7,20 +7,22 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nanogpt import units
-from nanogpt.config.settings import FINEWEB_EDU, MAX_STEPS, Overrides, Settings, typed
+from nanogpt.config.presets import LENGTHS
+from nanogpt.config.settings import MAX_STEPS, Overrides, Settings, typed
 from nanogpt.data import advice
 from nanogpt.data.chat_stats import ChatStats
-from nanogpt.data.chat_stream import Fitter
+from nanogpt.data.chat_stream import Fitter, conversations_in
 from nanogpt.data.chat_template import ChatTemplate, Segment, with_plain_template
 from nanogpt.data.choice import choose_tokenizer
-from nanogpt.data.corpus import Corpus, resolve_source, resolve_uploads, resolve_validation
+from nanogpt.data.corpus import Corpus
 from nanogpt.data.description import chat_preview, preview
-from nanogpt.data.readers import ReadOptions
 from nanogpt.data.shards import BYTES_PER_TOKEN
-from nanogpt.data.source import HUB_PREFIX, Source, digest
+from nanogpt.data.source import Source, digest
 from nanogpt.data.split import DatasetStats, validation_text
 from nanogpt.data.stream import Span
+from nanogpt.data.system_prompt import shared_system_prompt, with_system_prompt
 from nanogpt.data.tokenizer import GPT2_SIZE, Tokenizer
+from nanogpt.data.validation_rows import validation_rows
 from nanogpt.errors import UserError
 from nanogpt.hub.pretrained import Pretrained, load_pretrained
 from nanogpt.model.folder import config_for, new_model, write_config
@@ -29,24 +31,16 @@ from nanogpt.runner import data_defaults
 from nanogpt.runner.backend import Backend
 from nanogpt.runner.data_defaults import DataDefaults
 from nanogpt.runner.plan import MEMORISING, Plan, check_memory, sized_settings
+from nanogpt.runner.sources import read_sources
 from nanogpt.store import checkpoint
 from nanogpt.store.checkpoint import Checkpoint
-from nanogpt.store.record import VALIDATION_FILE, Data, Record
+from nanogpt.store.record import PRIVATE, VALIDATION_FILE, Data, Record
 from nanogpt.store.run import RunFolder
 from nanogpt.store.validation import write_chat_validation, write_validation
 from nanogpt.text_files import Notify
 from nanogpt.train import estimates
 
 LITTLE_DATA = 10**6  # tokens
-
-
-class NoDefaultData(UserError):
-    def __init__(self, reason: str) -> None:
-        self.reason = reason
-        super().__init__(
-            f"FineWeb-Edu cannot be read from here. {reason} "
-            "The built-in text needs no download: use --data sample, or NANOGPT_DATA=sample for the page."
-        )
 
 
 @dataclass(frozen=True)
@@ -76,8 +70,8 @@ def _settings(
 ) -> Settings:
     device = overrides.get("device", "auto")
     kind, memory = backend.kind(device), backend.memory(device)
-    base = pretrained.base_settings(overrides, kind, pretrained.is_chat, memory) if pretrained else None
     tokens = data_bytes / BYTES_PER_TOKEN
+    base = pretrained.base_settings(overrides, kind, memory, tokens) if pretrained else None
     settings = sized_settings(overrides, kind, base, default_budget=backend.default_budget, data_tokens=tokens)
     check_memory(settings, parameters_of(settings, pretrained), memory, kind)
     return settings.changed(init_from=pretrained.name) if pretrained else settings
@@ -99,33 +93,46 @@ def draft(
     asked = typed(overrides)
     settings, pretrained = resolve_settings(asked, backend, home)
     kind, memory = backend.kind(settings.device), backend.memory(settings.device)
-    train, validation = _sources(settings, folder, notify, uploads)
+    parent = pretrained.source.settings() if pretrained else None
+    for_assistant = bool(pretrained and pretrained.tokenizer.chat_template)
+    train, validation, columns = read_sources(settings, parent, folder, notify, uploads, for_assistant=for_assistant)
+    given = asked | columns
     if validation and bool(validation.chat) != bool(train.chat):
         chat_source, other = (train, validation) if train.chat else (validation, train)
         raise UserError(f"{chat_source.name} holds conversations, but {other.name} reads as text. Give one kind.")
     stats = DatasetStats(Corpus(train, folder), settings.seed)
-    held_out = () if validation else stats.hold_out(settings.val_share)
+    sampled = None
+    if train.chat and not validation:
+        sampled = validation_rows(stats, settings.val_share, settings.seed, is_asked="val_share" in asked)
+    rows = sampled.rows if sampled else () if validation else stats.hold_out(settings.val_share)
+    held_out = () if sampled and not sampled.are_held_out else rows
+    if pretrained and train.chat:
+        pretrained = pretrained.for_chat()
+    settings = _settings(given, backend, pretrained, stats.bytes)
     if pretrained:
-        pretrained = pretrained.for_chat() if train.chat else pretrained
         tokenizer = pretrained.tokenizer
     else:
-        settings = _settings(asked, backend, None, stats.bytes)
         settings, tokenizer = _with_tokenizer(settings, asked, stats, held_out, notify)
 
-    held_out_text = validation_text(stats.corpus, validation, held_out)
+    held_out_text = validation_text(stats.corpus, validation, rows)
+    notices = [] if rows != held_out else list(advice.overlap(stats, held_out, held_out_text))
     if train.chat:
-        chat = ChatStats(stats, held_out, ChatTemplate(tokenizer))
-        settings, tokens, notices = _fitted_to_chat(settings, asked, backend, pretrained, chat, stats.bytes)
+        given.setdefault("system_prompt", _system_prompt(stats, parent))
+        chat = ChatStats(stats, held_out, ChatTemplate(with_system_prompt(tokenizer, given["system_prompt"])))
+        settings, tokens, fitting = _fitted_to_chat(settings, given, backend, pretrained, chat, stats.bytes)
         fitter = Fitter(chat.template, settings.context + 1)
         bytes_per_token = write_chat_validation(held_out_text, fitter, folder)
-        notices += [*fitter.notices("conversations to validate on"), *advice.overlap(stats, held_out, held_out_text)]
+        notices += fitting + (list(fitter.notices("conversations to validate on")) if rows == held_out else [])
+        notices += [sampled.notice] if sampled else []
         shown, conversations = chat_preview(stats.pieces, chat.template), chat.total
     else:
+        if settings.system_prompt:
+            raise UserError(f"system_prompt is for conversations, and {train.name} reads as text. Leave it out.")
         tokens = stats.training_tokens(tokenizer, held_out, exact=settings.epochs is not None)
         settings = DataDefaults(asked, parameters_of(settings, pretrained), kind, tokens).for_text(settings)
         _check_enough(settings, tokens, stats.bytes)
         bytes_per_token = write_validation(held_out_text, tokenizer, folder)
-        notices = [*advice.overlap(stats, held_out, held_out_text), *advice.end_markers(stats)]
+        notices += advice.end_markers(stats)
         if not pretrained and "tokenizer" not in asked and settings.tokenizer == "gpt2":
             notices += advice.tokenizer_fit(stats, held_out, held_out_text, bytes_per_token, tokenizer.size)
         shown, conversations = [Segment(preview(stats.pieces), is_trained=True)], None
@@ -133,7 +140,8 @@ def draft(
         pretrained.load(frozen=settings.lora_rank > 0)  # one that cannot be trained is refused now
     settings = settings.changed(data=train.name, val_data=validation.name if validation and settings.val_data else None)
     plan = Plan.of(settings, parameters_of(settings, pretrained), kind, tokens, memory)
-    for notice in (*notices, *_plan_notices(plan, settings, train, tokens), *_table_notices(plan, settings, asked)):
+    notices += [*_plan_notices(plan, settings, asked, train, tokens), *_table_notices(plan, settings, asked)]
+    for notice in notices:
         notify(notice)
     record = Record(
         id=uuid.uuid4().hex,
@@ -147,6 +155,7 @@ def draft(
             train=stats.counted_source(),
             validation=validation,
             held_out=held_out,
+            trained_rows=() if held_out else rows,
             validation_digest=digest(folder / VALIDATION_FILE),
             bytes_per_token=bytes_per_token,
             tokens=tokens,
@@ -169,8 +178,15 @@ def _with_tokenizer(
     return settings.changed(tokenizer=name, vocab_size=max(is_padded * settings.vocab_size, tokenizer.size)), tokenizer
 
 
-def _plan_notices(plan: Plan, settings: Settings, train: Source, tokens: int) -> Iterator[str]:
-    if plan.warning:
+def _system_prompt(stats: DatasetStats, parent: Settings | None) -> str | None:
+    inherited = parent.system_prompt if parent and parent.system_prompt != PRIVATE else None
+    pieces = stats.corpus.pieces() if stats.corpus.copy else stats.pieces
+    return shared_system_prompt(conversations_in(pieces), inherited)
+
+
+def _plan_notices(plan: Plan, settings: Settings, asked: Overrides, train: Source, tokens: int) -> Iterator[str]:
+    is_by_design = train.chat and not asked.keys() & LENGTHS  # a sheet is meant to be learnt by heart
+    if plan.warning and not is_by_design:
         yield plan.warning
     if settings.budget and settings.epochs:
         yield (
@@ -210,7 +226,8 @@ def _fitted_to_chat(
     if not pretrained:
         settings = settings.changed(tokenizer=first.tokenizer, vocab_size=first.vocab_size)
     tokens = rows * (context + 1)
-    return DataDefaults(asked, parameters_of(settings, pretrained), kind, tokens).for_chat(settings), tokens, notices
+    defaults = DataDefaults(asked, parameters_of(settings, pretrained), kind, tokens)
+    return defaults.for_chat(settings, chat.total), tokens, notices
 
 
 def create(run: RunFolder, new: Draft, start_id: str) -> Checkpoint:
@@ -229,20 +246,6 @@ def create(run: RunFolder, new: Draft, start_id: str) -> Checkpoint:
         write_config(staging, config, generation, model.adapter)
         new.tokenizer.save(staging)
         return checkpoint.commit(run, staging, new.record.saved_by(start_id))
-
-
-def _sources(settings: Settings, folder: Path, notify: Notify, uploads: Sequence[Path]) -> tuple[Source, Source | None]:
-    reading, copy = ReadOptions.from_settings(settings.model_dump(), notify), folder / "train.parquet"
-    given = resolve_validation(settings.val_data, reading, copy.with_stem("validation")) if settings.val_data else None
-    if uploads:
-        return resolve_uploads(uploads, reading, copy, given)
-    try:
-        train, validation = resolve_source(settings.data, reading, copy, settings.split, given)
-    except UserError as error:
-        raise (NoDefaultData(str(error)) if settings.data.removeprefix(HUB_PREFIX) == FINEWEB_EDU else error) from None
-    if given and given.files == train.files and given.hub == train.hub:
-        raise UserError("val_data is the training data itself. Leave it out, and a share is set aside.")
-    return train, validation
 
 
 def _check_enough(settings: Settings, tokens: int, size: int) -> None:

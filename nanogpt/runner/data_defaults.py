@@ -1,5 +1,6 @@
 """Settings that follow from a new run's data. Each applies only if the user did not set it."""
 
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from nanogpt.train import estimates
 from nanogpt.train.request import CHUNK_SECONDS
 
 CHAT_EPOCHS = 3
+# A fact needs a dozen passes or more, and a habit about 3,000 examples. A small sheet may be either.
+SMALL_SHEET_EPOCHS, EXAMPLES = 16, 3000
 CONTEXTS = {"cpu": (256, 512, 1024), "gpu": (256, 512, 1024, 2048)}  # few, so that compiled kernels are reused
 HELD_WHOLE = 0.98  # the share of conversations that the context should hold
 MIN_STEPS = 50  # fewer do not teach a habit
@@ -52,9 +55,11 @@ class DataDefaults:
     kind: DeviceKind
     tokens: int  # in an epoch
 
-    def for_chat(self, settings: Settings) -> Settings:
-        if self._may_end_early(settings) and not (settings.budget and self._passes(settings) < CHAT_EPOCHS):
-            settings = self._in_epochs(settings, CHAT_EPOCHS)
+    def for_chat(self, settings: Settings, conversations: int) -> Settings:
+        epochs = min(SMALL_SHEET_EPOCHS, max(CHAT_EPOCHS, EXAMPLES // conversations))
+        epochs = max(epochs, math.ceil(MIN_STEPS / settings.epoch_length(self.tokens)))
+        if self._may_end_early(settings) and not (settings.budget and self._passes(settings) < epochs):
+            settings = self._in_epochs(settings, epochs)
         return self._without_memorising(self._with_curve(self._with_warmup(settings, MAX_WARMUP_STEPS)))
 
     def for_text(self, settings: Settings) -> Settings:

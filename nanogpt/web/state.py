@@ -17,9 +17,9 @@ from nanogpt.errors import Unreachable, UserError, explain
 from nanogpt.hub import catalog
 from nanogpt.hub_client import hub, hub_errors
 from nanogpt.runner.backend import Backend
-from nanogpt.runner.create import NoDefaultData
 from nanogpt.runner.events import Controls, Ended, Event, Notice
 from nanogpt.runner.request import TrainRequest
+from nanogpt.runner.sources import NoDefaultData
 from nanogpt.store import checkpoint, lock
 from nanogpt.store.run import DEFAULT_NAME
 from nanogpt.store.status import Status

@@ -60,6 +60,11 @@ ENTRIES = {
     "a file": lambda folder: BYTES | {"data": f"{MARK}/{MARK}-text.csv", "text_column": MARK},
     "validation text": lambda folder: BYTES | {"val_data": str(folder / f"{MARK}.txt")},
     "a prompt": lambda folder: {"sample_prompt": f"My {MARK}"},
+    "a system prompt": lambda folder: (
+        LORA
+        | {"init_from": f"{MARK}/base", "data": f"{MARK}/{MARK}.csv", "system_prompt": f"Like {MARK}"}
+        | {"prompt_column": f"{MARK} q", "response_column": f"{MARK} a"}
+    ),
     "a tokenizer": lambda folder: {"tokenizer": f"{MARK}/base"},
     "a sheet": lambda folder: LORA | COLUMNS | {"init_from": f"{MARK}/base", "uploads": [folder / f"{MARK}.csv"]},
 }

@@ -19,6 +19,7 @@ from nanogpt.runner.data_defaults import batch_size_for, context_for
 from nanogpt.runner.overrides import reconcile
 from nanogpt.store.record import VALIDATION_FILE
 from nanogpt.store.run import RunFolder
+from nanogpt.store.validation import validation_conversations
 from tests.data.test_conversations import chat, saved
 from tests.models import TEMPLATE, llama, save_model
 from tests.runs import rows, trained
@@ -63,19 +64,41 @@ def test_chunked_equals_unbroken(tmp_path, hub, base, origin):
     assert {name: parts.digests[name] for name in tensors} == {name: whole.digests[name] for name in tensors} != {}
 
 
-def test_an_epoch_holds_each_training_conversation_once(tmp_path):
-    new, _ = drafted(tmp_path, sums(60))
+def first_epoch(new, folder):
     template, data = ChatTemplate(new.tokenizer), new.record.data
-    _, entries = next(chat_stream(Corpus(data.train, tmp_path / "data"), template, data.held_out, 0, 257, Cursor()))
-    seen = [(part & ID_MASK).tolist() for part in np.split(entries, np.flatnonzero(entries & FIRST)) if len(part) > 1]
-    expected = sums(60)[: data.held_out[0].start]
-    assert sorted(seen) == sorted(template.render(messages).ids.tolist() for messages in expected)
+    _, entries = next(chat_stream(Corpus(data.train, folder / "data"), template, data.held_out, 0, 257, Cursor()))
+    return sorted(
+        (part & ID_MASK).tolist() for part in np.split(entries, np.flatnonzero(entries & FIRST)) if len(part) > 1
+    )
+
+
+@pytest.mark.parametrize("count", [1, 60])
+def test_an_epoch_of_a_small_sheet_holds_every_row_once(tmp_path, count):
+    new, _ = drafted(tmp_path, sums(count))
+    assert first_epoch(new, tmp_path) == sorted(ChatTemplate(new.tokenizer).render(m).ids.tolist() for m in sums(count))
+
+
+@pytest.mark.parametrize(("count", "asked"), [(1000, {}), (100, {"val_share": 0.5})])
+def test_rows_to_spare_are_held_out_from_all_through_the_file_and_counted(tmp_path, count, asked):
+    new, said = drafted(tmp_path, sums(count), **asked)
+    held_out = [span.start for span in new.record.data.held_out]
+    assert [row * 50 // count for row in held_out] == list(range(50))
+    assert f"50 of {count:,}" in said
+    assert validation_conversations(RunFolder(tmp_path)) == [sums(count)[row] for row in held_out]
+    rest = [messages for row, messages in enumerate(sums(count)) if row not in held_out]
+    assert first_epoch(new, tmp_path) == sorted(ChatTemplate(new.tokenizer).render(m).ids.tolist() for m in rest)
+
+
+def test_a_long_last_row_does_not_keep_the_others_from_training(tmp_path):
+    assert drafted(tmp_path, [*sums(20), chat("a", "b" * 9000)], context=128)[0].record.data.bytes_per_token
 
 
 def test_eval_gives_the_loss_that_transformers_gives_on_the_answers(tmp_path, base):
     import transformers
 
-    run = trained(init_from=base, data=file_of(tmp_path, sums(40)), steps=1, device="cpu", dtype="fp32")
+    run = trained(
+        init_from=base, data=file_of(tmp_path, sums(40)), steps=1, device="cpu", dtype="fp32", eval_batches=99
+    )
     tokenizer, model = transformers.AutoTokenizer.from_pretrained(base), llama()
     nats = count = 0
     for messages in sums(5):
@@ -106,10 +129,19 @@ def test_a_base_with_no_template_gets_the_plain_one_and_stops_at_its_turn(tmp_pa
     assert json.loads((folder / "generation_config.json").read_text())["eos_token_id"] == [256, 258]
 
 
-def test_a_sample_quotes_its_held_out_question_only_if_the_data_may_be_shared(tmp_path):
-    trained(data=file_of(tmp_path, sums(40)), steps=2, until=1, context=128, tokenizer="bytes")
-    trained(share_data=True)
-    assert [row["sample"].split("\n")[0] for row in rows()] == ["(A held-out question)", "What is 38 plus one?"]
+def test_a_sample_answers_the_shortest_question(tmp_path):
+    trained(data=file_of(tmp_path, sums(40)[::-1]), steps=1, context=128, tokenizer="bytes")
+    assert rows()[0]["sample"].startswith("What is 9 plus one?")
+
+
+@pytest.mark.parametrize("columns", [("Frage", "Antwort"), ("question", "answer")])
+def test_a_run_that_is_fine_tuned_further_reads_by_its_columns_if_the_file_has_them(tmp_path, base, columns):
+    (sheet := tmp_path / "sheet.csv").write_text("Frage,Antwort\nWer?,Ich.\nWo?,Hier.\n")
+    named = {"prompt_column": "Frage", "response_column": "Antwort"}
+    trained("first", init_from=base, data=str(sheet), steps=1, until=0, device="cpu", **named)
+    sheet.write_text(f"{columns[1]},{columns[0]}\nJetzt.,Wann?\n")
+    trained(init_from="first", data=str(sheet), steps=1, until=0, device="cpu")
+    assert validation_conversations(RunFolder.named("run")) == [chat("Wann?", "Jetzt.")]
 
 
 def test_long_conversations_are_cut_or_left_out_and_counted(tmp_path):
@@ -121,14 +153,15 @@ def test_long_conversations_are_cut_or_left_out_and_counted(tmp_path):
 @pytest.mark.parametrize(("count", "context", "cause"), [(1, 256, "too few"), (40, 16, "No conversation fits")])
 def test_data_that_leaves_nothing_to_train_on_is_refused(tmp_path, count, context, cause):
     with pytest.raises(UserError, match=cause):
-        drafted(tmp_path, sums(count), context=context)
+        drafted(tmp_path, sums(count), context=context, val_share=0.1)
 
 
-def test_150_short_pairs_get_three_epochs_of_at_least_50_steps(tmp_path):
-    new, _ = drafted(tmp_path, sums(150))
-    assert new.plan.passes == pytest.approx(3, abs=0.1)
-    assert 50 <= new.plan.total_steps <= 100
-    assert 0 < new.record.settings.warmup_steps <= 5
+@pytest.mark.parametrize(("count", "passes"), [(2, 50), (150, 16), (500, 6), (1500, 3)])
+def test_fewer_rows_get_more_passes_and_never_under_50_steps(tmp_path, count, passes):
+    new, said = drafted(tmp_path, sums(count))
+    assert new.plan.passes == pytest.approx(passes, rel=0.05)
+    assert new.plan.total_steps >= 50
+    assert new.plan.warning is None or new.plan.warning not in said
 
 
 def test_what_the_user_set_is_kept(tmp_path):
@@ -136,13 +169,13 @@ def test_what_the_user_set_is_kept(tmp_path):
     assert drafted(tmp_path, sums(150), **asked)[0].record.settings.model_dump(include=set(asked)) == asked
 
 
-def test_three_epochs_win_over_a_budget_that_they_fit_in(tmp_path):
+def test_the_epochs_win_over_a_budget_that_they_fit_in(tmp_path):
     record = drafted(tmp_path, sums(150), budget="5m")[0].record
-    assert (record.settings.epochs, record.settings.budget) == (3, 300)
+    assert (record.settings.epochs, record.settings.budget) == (16, 300)
     assert reconcile(record, {"budget": "5m"}) == record  # the same command resumes it
 
 
-def test_a_budget_wins_over_three_epochs_that_do_not_fit(tmp_path):
+def test_a_budget_wins_over_epochs_that_do_not_fit(tmp_path):
     settings = drafted(tmp_path, sums(150), budget=1, depth=8, width=512)[0].record.settings
     assert (settings.epochs, settings.budget) == (None, 1)
 

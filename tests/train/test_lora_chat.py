@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 
 import peft
 import pytest
@@ -63,7 +64,7 @@ def test_the_card_chats_as_shown(tmp_path, hub, token, pairs, monkeypatch, origi
     hub.add("owner/base", {path.name: path.read_bytes() for path in folder.iterdir()})
     trained(init_from=origin, data=pairs, hub="owner/run", lora_rank=rank, **SETTINGS)
     card = hub.model("owner/run").files["README.md"].decode()
-    assert f"| Base model | `{origin}`" in card
+    assert (f"| Base model | `{origin}`" in card) == (origin != "base")  # a folder's name is private
     assert "| Base model's licence | `apache-2.0` |" in card
     names = {}
     exec(re.search(r"(?s)```python\n(.*?)```", card)[1], names)
@@ -74,12 +75,22 @@ def test_the_card_chats_as_shown(tmp_path, hub, token, pairs, monkeypatch, origi
 
 
 @pytest.mark.parametrize(
-    ("overrides", "is_chat", "memory", "rank"),
-    [({}, False, 10**12, 0), ({}, True, 10**12, 16), ({}, False, 10**5, 16), ({"lora_rank": 0}, True, 10**5, 0)],
+    ("overrides", "facts", "memory", "tokens", "rank"),
+    [
+        ({}, {}, 10**12, 1500, 0),
+        ({}, {"is_chat": True}, 10**12, 1500, 16),
+        ({}, {}, 10**5, 1500, 16),
+        ({"lora_rank": 0}, {"is_chat": True}, 10**5, 1500, 0),
+        ({}, {"parameters": 135 * 10**6}, 10**12, 1500, 16),
+        ({}, {"parameters": 135 * 10**6}, 10**12, 300_000, 0),
+        ({}, {"parameters": 1700 * 10**6}, 10**12, 10**7, 16),
+    ],
 )
-def test_an_adapter_is_the_default_for_chat_and_for_what_would_not_fit(tmp_path, overrides, is_chat, memory, rank):
-    pretrained = load_pretrained(str(save_model(tmp_path / "base", llama())))
-    assert pretrained.base_settings(overrides, "cpu", is_chat, memory)["lora_rank"] == rank
+def test_an_adapter_is_the_default_for_chat_little_text_and_what_would_not_fit(
+    tmp_path, overrides, facts, memory, tokens, rank
+):
+    pretrained = replace(load_pretrained(str(save_model(tmp_path / "base", llama()))), **facts)
+    assert pretrained.base_settings(overrides, "cpu", memory, tokens)["lora_rank"] == rank
 
 
 def test_our_own_gpt_gains_turn_tokens():
