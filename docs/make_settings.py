@@ -41,8 +41,9 @@ Each applies to a new run, and only if you did not set it. `nanogpt plan --data 
 | `preset` | `tiny` on a CPU and `small` on a GPU; with a budget, the largest of `tiny` to `large` that it can train \
 on 10 tokens a parameter. It is then lowered until the data has a token for each parameter, unless you set a size \
 such as `width` or `heads`. |
-| length | The preset's steps, or the budget, but at most 4 passes over text and 3 over conversations. A budget \
-that you gave still holds: the run then has both `budget` and `epochs`, and ends with the first. |
+| length | The preset's steps, or the budget, but at most 4 passes over text, and [3 to 16](assistant.md#defaults) \
+over conversations. A budget that you gave still holds: the run then has \
+both `budget` and `epochs`, and ends with the first. |
 | `batch_size` | The preset's, or [16](performance.md#the-ladder) if a budget chose `tiny` and the data has 500,000 \
 tokens. It is lowered until those passes take 50 steps, or until a step fits in the text. |
 | `eval_every` | For a run that repeats its data: 20 times in all and at least once a pass, but 5 or more steps \
