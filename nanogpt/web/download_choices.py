@@ -24,7 +24,7 @@ class Weights(NamedTuple):
 def choices_of(record: Record) -> list[Weights]:
     """The latest first, and no step twice."""
     found = [(LATEST, "Latest", record.step, record.val_loss)]
-    found += [(BEST, "Best", record.best.step, record.best.loss)] if record.best else []
+    found += [(BEST, "Best in validation", record.best.step, record.best.loss)] if record.best else []
     found += [(f"step-{each.step}", "Finished", each.step, each.val_loss) for each in record.finished_models[::-1]]
     by_step: dict[int, Weights] = {}
     for key, title, step, loss in found:
@@ -33,18 +33,19 @@ def choices_of(record: Record) -> list[Weights]:
     return list(by_step.values())
 
 
-def recommendation(choices: list[Weights]) -> tuple[Weights, str]:
-    """The one that validates best, and a sentence that says so."""
-    latest = choices[0]
-    better = min(choices, key=lambda each: (each.bits_per_byte is None, each.bits_per_byte))
-    if better.bits_per_byte is None:
-        return latest, "It has not been validated yet."
-    score = f"{better.bits_per_byte:.3f} bits per byte on held-out text, where fewer are better"
-    if better is latest:
-        return latest, f"The latest model is also the best, with {score}."
-    if latest.bits_per_byte is None:
-        return better, f"The latest model has not been validated. The best is of step {better.step:,}, with {score}."
-    return better, f"The model of step {better.step:,} is better than the latest, with {score}."
+def better_than_latest(choices: list[Weights], record: Record) -> str:
+    """A sentence, if an earlier model of text validates better. That says little of an assistant's replies."""
+    latest, *earlier = choices
+    scores = {each: each.bits_per_byte for each in earlier if each.bits_per_byte is not None}
+    if record.is_chat or latest.bits_per_byte is None or not scores:
+        return ""
+    better = min(scores, key=scores.__getitem__)
+    if scores[better] >= latest.bits_per_byte:
+        return ""
+    return (
+        f"The model of step {better.step:,} validates better than the latest: {scores[better]:.3f} bits per byte "
+        f"against {latest.bits_per_byte:.3f}, where fewer are better."
+    )
 
 
 def export_options(key: str) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from nanogpt.export.gguf import ollama_commands, why_not_gguf
 from nanogpt.store import checkpoint
 from nanogpt.web import markup, wording
 from nanogpt.web.access import authorized_user, require_authorized
-from nanogpt.web.download_choices import choices_of, recommendation
+from nanogpt.web.download_choices import LATEST, better_than_latest, choices_of
 from nanogpt.web.exports import Export
 from nanogpt.web.refresh import CONCURRENT, DIRECT, Changes, keep_fresh
 from nanogpt.web.state import AppState
@@ -45,15 +45,15 @@ def build_download_tab(app: AppState, tab: gr.Tab) -> None:
         if current is None:
             return hidden | {advice: markup.note("There is no model yet. Press Start on the Train tab first.")}
         choices, no_gguf = choices_of(current.record), why_not_gguf(current.folder)
-        better, why = recommendation(choices)
+        about = f"“{name}” is at step {current.record.step:,}. The latest model is the one that you try and score here."
         labels = [(each.label, each.key) for each in choices]
         kinds = [(label, key) for key, label in _KINDS.items() if key in ("model", "run") or not no_gguf]
         last_kind = next((key for _, key in kinds if app.export and app.export.kind == key), "model")
         return {
-            advice: markup.note(f"“{name}” is at step {current.record.step:,}. {why}")
+            advice: markup.note(f"{about} {better_than_latest(choices, current.record)}".strip())
             + (markup.note(wording.for_page(no_gguf)) if no_gguf else ""),
             form: gr.update(visible=True),
-            chosen: gr.update(choices=labels, value=better.key, visible=len(choices) > 1),
+            chosen: gr.update(choices=labels, value=LATEST, visible=len(choices) > 1),
             kind: gr.update(choices=kinds, value=last_kind),
         }
 

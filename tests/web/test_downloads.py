@@ -8,6 +8,7 @@ import sys
 import threading
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import gradio as gr
 import pytest
@@ -16,7 +17,7 @@ from starlette.testclient import TestClient
 
 from nanogpt import Run
 from nanogpt.web import exports
-from nanogpt.web.download_choices import Weights, recommendation
+from nanogpt.web.download_choices import Weights, better_than_latest
 from tests.runs import latest, trained, weights
 from tests.web.handlers import OWNER, VISITOR, Page
 
@@ -63,8 +64,8 @@ def test_the_best_the_latest_and_a_finished_model_each_give_their_own_weights(ht
     expected["latest"] = (trained("default", more=4).folder / "model.safetensors").read_bytes()
 
     advice, _, choice, _ = page.handler("downloads", "on_select")(OWNER).values()
-    assert "The model of step 4 is better than the latest" in advice
-    assert choice["value"] == "best"
+    assert "step 4 " in advice
+    assert choice["value"] == "latest"
     assert [key for _, key in choice["choices"]] == ["latest", "best", "step-12"]
     for key, content in expected.items():
         file = fetch(http, exported(page, key, "model"), tmp_path)
@@ -162,15 +163,9 @@ def test_the_bare_gguf_of_the_first_release_is_still_served(http):
 
 
 @pytest.mark.parametrize(
-    ("latest_bits", "best_bits", "key", "words"),
-    [
-        (1.5, 1.5, "latest", "also the best"),
-        (1.6, 1.5, "best", "better than the latest"),
-        (None, 1.5, "best", "has not been validated"),
-        (None, None, "latest", "not been validated yet"),
-    ],
+    ("latest_bits", "best_bits", "is_chat", "is_told"),
+    [(1.6, 1.5, False, True), (1.6, 1.5, True, False), (1.5, 1.5, False, False), (None, 1.5, False, False)],
 )
-def test_the_model_that_validates_best_is_recommended(latest_bits, best_bits, key, words):
-    chosen, why = recommendation([Weights("latest", "Latest", 9, latest_bits), Weights("best", "Best", 5, best_bits)])
-    assert chosen.key == key
-    assert words in why
+def test_a_model_that_validates_better_is_pointed_out_only_for_text(latest_bits, best_bits, is_chat, is_told):
+    choices = [Weights("latest", "Latest", 9, latest_bits), Weights("best", "Best", 5, best_bits)]
+    assert bool(better_than_latest(choices, SimpleNamespace(is_chat=is_chat))) == is_told
