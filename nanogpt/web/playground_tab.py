@@ -129,6 +129,7 @@ def build_playground_tab(app: AppState, tab: gr.Tab) -> None:
         try:
             run, service = served(profile)
             trained_for, limits = _mode_of(run), service.limits
+            own_prompt = _system_prompt_of(run) if service is for_owner else ""
         except UserError as error:  # it may name a path
             problem = str(error) if authorized_user(profile) else CLOSED
             return {about: markup.note(problem), form: gr.update(visible=False)}
@@ -140,7 +141,8 @@ def build_playground_tab(app: AppState, tab: gr.Tab) -> None:
             form: gr.update(visible=True),
             compare: gr.update(visible=service is for_owner),
             tokens: gr.update(maximum=limits.tokens),
-            **{box: gr.update(max_length=limits.characters) for box in (prompt, message, system)},
+            **{box: gr.update(max_length=limits.characters) for box in (prompt, message)},
+            system: gr.update(max_length=limits.characters, placeholder=own_prompt),
         }
 
     def on_mode(chosen: str) -> tuple[Any, Any]:
@@ -159,6 +161,12 @@ def _mode_of(run: Run) -> str:
     """What it was trained for."""
     current = checkpoint.latest(run.files)
     return CHAT if current and current.record.is_chat else CONTINUE
+
+
+def _system_prompt_of(run: Run) -> str:
+    """What is sent while the box is empty."""
+    current = checkpoint.latest(run.files)
+    return (current.record.settings.system_prompt if current else None) or ""
 
 
 def _write(turn: Turn, stream: Stream, job: Job) -> Generator[None, None, None]:

@@ -91,7 +91,9 @@ def test_a_visitor_may_chat_with_an_assistant_but_not_have_it_continue_raw_text(
     rows = ({"question": f"Is {number} fine?", "answer": "Yes."} for number in range(60))
     (tmp_path / "pairs.jsonl").write_text("\n".join(map(json.dumps, rows)))
     trained("base", steps=1, context=64)
-    trained("assistant", steps=1, context=64, init_from="base", data=str(tmp_path / "pairs.jsonl"))
+    trained(
+        "assistant", steps=1, context=64, init_from="base", data=str(tmp_path / "pairs.jsonl"), system_prompt="Hush"
+    )
     page.app.public_playground.open(Run("assistant"))
     turns = []
     list(page.handler("playground_tab", "on_send")(VISITOR, "Is 1 fine?", turns, "", False, "Latest", 5, 1, 0, 1, 0))
@@ -100,6 +102,8 @@ def test_a_visitor_may_chat_with_an_assistant_but_not_have_it_continue_raw_text(
         generate(page, VISITOR)
     page.app.select(Run("assistant"))
     assert generate(page, OWNER)
+    boxes = [page.shown("playground_tab", user)["System instructions (optional)"] for user in (OWNER, VISITOR)]
+    assert [box["placeholder"] for box in boxes] == ["Hush", ""]
 
 
 def test_it_grants_nothing_else(opened):
