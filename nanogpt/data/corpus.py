@@ -69,7 +69,7 @@ def resolve_validation(name: str, reading: ReadOptions, copy: Path) -> Source:
         train, own = hub_datasets.choose_splits(name, hub_datasets.find_splits(name, reading), None)
         return _resolve_hub(own or train, reading, copy)
     found = selection.find_splits(name, reading.notify)
-    return _resolve_local(absolute(name), found.validation or found.train or found.test, reading, copy)
+    return _resolve_local(absolute(name), selection.for_validation(found), reading, copy)
 
 
 def resolve_uploads(

@@ -73,7 +73,9 @@ def _read_zip(path: Path, reading: ReadOptions) -> Iterator[Piece]:
     with unzipped(path) as folder:
         scratch = f"{folder.parent}{os.sep}"
         try:
-            found = find_splits(str(folder), lambda notice: reading.notify(notice.replace(scratch, "")))
+            found = find_splits(
+                str(folder), lambda notice: reading.notify(notice.replace(scratch, "")), rules=reading.rules
+            )
         except UserError as error:
             raise UserError(str(error).replace(scratch, "")) from None
         paths, _ = for_training(found, reading.notify, has_validation=True)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nanogpt.data.readers import FORMATS, format_of
+from nanogpt.data.readers.records import RULES
 from nanogpt.data.tokenizer import FILES as TOKENIZER_FILES
 from nanogpt.errors import UserError
 from nanogpt.text_files import Notify
@@ -21,6 +22,8 @@ SPLIT_WORDS = {  # those of `datasets`
     "test": ("test", "testing", "eval", "evaluation"),
 }
 _WORD_BREAK = re.compile(r"[-._ 0-9]")
+_ENDING = re.compile(r"-\d+-of-\d+.*|\.[a-z]+(\.gz|\.zst)?$")  # a shard's number and hash, or the format
+_FILLERS = ("", "data", "dataset", "set", "split", "part")
 _RUN_MARKS = {".holder.json", ".activity.json"}  # a run has these before it has a checkpoint
 
 Listing = Mapping[Path, Sequence[str]]  # each file, and the parts of its path below what the user named
@@ -64,7 +67,7 @@ def _is_run(folder: Path) -> bool:
     return any(os.path.exists(folder / mark) for mark in _RUN_MARKS) or any(folder.glob("checkpoint-*/run.json"))  # noqa: PTH110
 
 
-def find_splits(name: str, notify: Notify, leave_out: Collection[Path] = ()) -> Splits:
+def find_splits(name: str, notify: Notify, leave_out: Collection[Path] = (), rules: int = RULES) -> Splits:
     """The data that a path or a glob stands for, without the files in `leave_out`."""
     listing = list_files(name)
     if not listing and not os.path.isdir(name):  # noqa: PTH112
@@ -86,7 +89,7 @@ def find_splits(name: str, notify: Notify, leave_out: Collection[Path] = ()) -> 
         raise UserError(f"{name} holds no data. The formats are plain text, {', '.join(FORMATS)} and .bin.")
     if skipped := sorted(listing.keys() - set(data)):
         notify(f"{name}: passed over {_by_kind(skipped)}. To read other text files, name them with a glob.")
-    return split_by_name({path: listing[path] for path in data})
+    return split_by_name({path: listing[path] for path in data}, rules)
 
 
 def _identity(path: Path) -> tuple[int, int]:
@@ -140,27 +143,47 @@ def _by_kind(files: Sequence[Path]) -> str:
     return printable(f"{total}: {', '.join(counts)}{' and other kinds' * (len(kinds) > len(counts))}")
 
 
-def split_by_name(listing: Listing) -> Splits:
-    """A file is in the split that its outermost folder or its name has a word for, and else in `train`."""
+def split_by_name(listing: Listing, rules: int = RULES) -> Splits:
+    """A file is held out if it, or a folder that it is in, is named for a split beside one named for training."""
+    names = {path: [_Name.of(parts[:end]) for end in range(1, len(parts) + 1)] for path, parts in listing.items()}
+    training = {name for each in names.values() for name in each if name.split == "train"}
     splits = Splits([], [], [])
-    for path, parts in listing.items():
-        words = (set(_WORD_BREAK.split(part.lower())) for part in parts)
-        named = (split for some in words for split, names in SPLIT_WORDS.items() if not some.isdisjoint(names))
-        getattr(splits, next(named, "train")).append(path)
-    return splits
+    for path, each in names.items():
+        held_out = (name.split for name in each if name.split and (rules < 3 or name.has_sibling(training)))
+        getattr(splits, next(held_out, "train")).append(path)
+    return splits if splits.train else Splits(list(listing), [], [])
+
+
+class _Name(NamedTuple):
+    """Of a file or a folder."""
+
+    parent: tuple[str, ...]
+    split: str  # the one that it has a word for, if any
+    subject: frozenset[str]  # its other words
+    is_phrase: bool
+
+    @classmethod
+    def of(cls, parts: Sequence[str]) -> "_Name":
+        words = set(_WORD_BREAK.split(parts[-1].lower()))
+        split = next((split for split, names in SPLIT_WORDS.items() if not words.isdisjoint(names)), "")
+        subject = set(_WORD_BREAK.split(_ENDING.sub("", parts[-1].lower()))) - {*SPLIT_WORDS.get(split, ()), *_FILLERS}
+        return cls(tuple(parts[:-1]), split, frozenset(subject), " " in parts[-1])
+
+    def has_sibling(self, training: Collection["_Name"]) -> bool:
+        """`faq_test` goes with `faq_train` or `train`, and `test` with either. `blood test` goes with neither."""
+        is_short = len(self.subject) == 1 and not self.is_phrase
+        return self.split != "train" and any(
+            self.subject in (other.subject, frozenset()) or (is_short and not other.subject)
+            for other in training
+            if other.parent == self.parent
+        )
 
 
 def for_training(splits: Splits, notify: Notify, *, has_validation: bool = False) -> tuple[list[Path], list[Path]]:
     """The files to train on, and those to validate on unless the user `has_validation` of their own."""
     train, validation, test = splits
-    if not train:
-        if validation and test:
-            raise UserError(
-                f"There are only validation and test files: {_some(validation + test)}. "
-                "Add a training file, or name the one file that you mean."
-            )
-        notify(f"By name, {_some(validation + test)} would be held out, but there is no other data to use.")
-        return validation + test, []
+    if len(train) > 1 and (unpaired := [path for path in train if _Name.of([path.name]).split not in ("", "train")]):
+        notify(f"Trained on, as no training file is named to match: {_some(unpaired)}. To hold one out, use val_data.")
     if has_validation:
         validation, test = [], validation + test
     if validation:
@@ -168,6 +191,13 @@ def for_training(splits: Splits, notify: Notify, *, has_validation: bool = False
     if test:
         notify(f"Held out by name, and left alone: {_some(test)}.")
     return train, validation
+
+
+def for_validation(splits: Splits) -> list[Path]:
+    """Of a source that is named to validate on: its validation files, if it has some."""
+    names = {path: _Name.of([path.name]) for path in splits.train}
+    named = [path for path, name in names.items() if name.split == "validation" and not name.subject]
+    return splits.validation or named or splits.train
 
 
 def _some(paths: Sequence[Path]) -> str:

@@ -59,6 +59,7 @@ def test_validation_tokens_that_come_out_differently_are_refused(folder, home, m
 
 
 def test_a_run_keeps_to_its_files_when_its_folder_gains_one_or_moves(folder, home, tmp_path):
+    (folder / "a.txt").rename(folder / "train.txt")
     (folder / "val.txt").write_text(TEXTS[0])
     trained(data=str(folder), steps=4, until=1)
     (folder / "b.txt").write_text("more")

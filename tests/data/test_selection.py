@@ -79,11 +79,35 @@ def test_documents_in_both_splits_are_counted(splits, tmp_path):
     assert "3 of 7 validation documents" in drafted(tmp_path, data=splits)[2]
 
 
-def test_a_lone_file_called_test_is_used_and_held_out_files_alone_are_refused(splits, tmp_path):
-    assert "no other data" in drafted(tmp_path, uploads=[splits / "test.jsonl"])[2]
-    (splits / "train.jsonl").unlink()
-    with pytest.raises(UserError, match="only validation and test files"):
-        drafted(tmp_path, data=splits)
+def test_a_lone_file_called_test_is_used(splits, tmp_path):
+    training, validation, _ = drafted(tmp_path, uploads=[splits / "test.jsonl"])
+    assert set(training + validation) == set(TEST)
+
+
+@pytest.mark.parametrize(
+    ("names", "held_out"),
+    [
+        (["blood test faq.csv", "prices.csv"], []),
+        (["blood test faq.csv", "train.csv"], []),
+        (["blood test.csv", "dog training.csv", "dev_notes.md"], []),
+        (["test.csv", "validation.csv"], []),
+        (["eye test/a.txt", "staff/a.txt"], []),
+        (["bus/train.csv", "lab/test.csv"], []),
+        (["faq-train.csv", "faq-test.csv", "eye-test.csv"], ["faq-test.csv"]),
+        (["My FAQ train.csv", "My FAQ test.csv"], ["My FAQ test.csv"]),
+        (["train.csv", "faq_test.csv", "Test Data 2.csv"], ["faq_test.csv", "Test Data 2.csv"]),
+        (["train-00000-of-00002-ab1f.parquet", "dev-00000-of-00001-9cde.parquet"], ["dev-00000-of-00001-9cde.parquet"]),
+        (["train/blood test.txt", "test/a.txt"], ["test/a.txt"]),
+        (["eye test/train.csv", "eye test/val.csv"], ["eye test/val.csv"]),
+    ],
+)
+def test_a_file_is_held_out_only_beside_its_training_sibling(names, held_out):
+    assert split_by_name({name: name.split("/") for name in names}).train == [n for n in names if n not in held_out]
+
+
+def test_a_folder_to_validate_on_gives_its_validation_file(splits, tmp_path):
+    train_file = (splits / "train.jsonl").rename(tmp_path / "a.jsonl")
+    assert drafted(tmp_path, data=train_file, val_data=splits)[:2] == (TRAIN, VALID)
 
 
 @settings(max_examples=25)
@@ -97,7 +121,8 @@ def test_split_names_are_those_of_datasets(tmp_path_factory, before, word, after
 
     name = before + word + after
     (theirs,) = get_data_patterns(str(write(tmp_path_factory.mktemp("d"), {name: "text"})))
-    assert getattr(split_by_name({name: name.split("/")}), str(theirs)) == [name]
+    listing = {each: each.split("/") for each in (name, f"{before}train{after}")}
+    assert name in getattr(split_by_name(listing), str(theirs))
 
 
 def test_source_code_is_read_from_a_folder_without_data_files_or_by_a_glob(tmp_path):

@@ -54,7 +54,7 @@ def test_zstandard_is_unpacked_and_refused_if_cut_short(tmp_path):
 
 
 def test_a_zip_reads_as_a_folder_of_its_members(tmp_path):
-    members = {"d/a.jsonl": LINES, "d/b.txt": "B", "d/test.txt": "T", "d/c.png": "\0", "__MACOSX/d/._b.txt": "M"}
+    members = {"d/train.jsonl": LINES, "d/b.txt": "B", "d/test.txt": "T", "d/c.png": "\0", "__MACOSX/d/._b.txt": "M"}
     said = []
     assert describe(zipped(tmp_path / "a.zip", members), ReadOptions(notify=said.append)).documents == 3
     assert said[0].startswith("a.zip: passed over 1 file")
