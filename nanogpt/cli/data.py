@@ -1,10 +1,9 @@
 """`data` and `prepare`."""
 
 import tempfile
-from dataclasses import asdict
-from functools import partial
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument
 
@@ -12,9 +11,6 @@ from nanogpt import units
 from nanogpt.cli import options as o
 from nanogpt.errors import UserError
 from nanogpt.terminal import say, show
-
-if TYPE_CHECKING:
-    from nanogpt.data.tokenizer import Tokenizer
 
 
 def data(source: o.SourceName, pairs: o.Pairs = None, as_json: o.AsJson = False) -> None:
@@ -24,7 +20,14 @@ def data(source: o.SourceName, pairs: o.Pairs = None, as_json: o.AsJson = False)
 
     overrides = o.gather(None, pairs)
     reading, model = ReadOptions.from_settings(overrides, say), overrides.get("init_from")
-    found = describe(source, reading, partial(_chat_tokenizer, model)) if model else describe(source, reading)
+    if model:
+        from nanogpt.hub.pretrained import load_pretrained
+
+        base = load_pretrained(model)
+        reading = replace(reading, for_assistant=bool(base.tokenizer.chat_template) and not reading.column)
+        found = describe(source, reading, lambda: base.for_chat().tokenizer)
+    else:
+        found = describe(source, reading)
     facts = {key: value for key, value in asdict(found).items() if value or key in ("documents", "bytes", "preview")}
     if facts.pop("segments", None) and as_json:
         facts["segments"] = [segment._asdict() for segment in found.segments or ()]
@@ -32,12 +35,6 @@ def data(source: o.SourceName, pairs: o.Pairs = None, as_json: o.AsJson = False)
         del facts["documents"]
         facts["trained on"] = "the parts in ⟦ ⟧"
     show(facts, as_json=as_json)
-
-
-def _chat_tokenizer(model: str) -> "Tokenizer":
-    from nanogpt.hub.pretrained import load_pretrained
-
-    return load_pretrained(model).for_chat().tokenizer
 
 
 def prepare(

@@ -96,7 +96,7 @@ def hub_shard(source: Source, file: File) -> ParquetShard:
     split = source.hub
     assert split is not None
     if source.layout:
-        return ChatShard(file.path, lambda: _open(split, file), source.layout)
+        return ChatShard(file.path, lambda: _open(split, file), source.layout, source.rules)
     return ParquetShard(file.path, lambda: _open(split, file), source.column, source.masked)
 
 
@@ -104,7 +104,7 @@ def layout_of(source: Source, reading: ReadOptions) -> Layout | None:
     """The columns of a parquet split's conversations, if it holds conversations."""
     assert source.hub is not None
     with hub_errors(source.name), _open(source.hub, source.files[0]) as file:
-        return chat_layout(source.name, file, reading)
+        return chat_layout(source.name, file, reading, check=True)
 
 
 def is_flat(source: Source, reading: ReadOptions) -> bool:

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from nanogpt.data.readers import Piece, ReadOptions, read
-from nanogpt.data.readers.columns import UNNAMED, pieces_of
+from nanogpt.data.readers.columns import ENDS, UNNAMED, pieces_of
 from nanogpt.data.readers.parquet import chat_layout, check_parquet_size, decoding_parquet, reads_in_place
 from nanogpt.data.selection import find_splits, for_training, list_files, printable
-from nanogpt.data.shards import ENDS, SMALL_BYTES, ParquetShard, Shard, TokenShard
+from nanogpt.data.shards import SMALL_BYTES, ParquetShard, Shard, TokenShard
 from nanogpt.data.source import File, Source, digest
 from nanogpt.errors import UserError
 from nanogpt.unpacking import unzipped

@@ -11,9 +11,10 @@ import pyarrow.parquet as pq
 import xxhash
 
 from nanogpt.data.readers import Piece
-from nanogpt.data.readers.columns import MASK
-from nanogpt.data.readers.conversations import Layout, messages_of
-from nanogpt.data.readers.parquet import holds_tokens, parquet_column
+from nanogpt.data.readers.chat_rows import Row, kind_of
+from nanogpt.data.readers.columns import ENDS, MASK
+from nanogpt.data.readers.conversations import Layout
+from nanogpt.data.readers.parquet import holds_tokens, parquet_column, rows_of
 from nanogpt.data.readers.records import PIECE_LENGTH, Content, Conversation
 from nanogpt.data.tokenizer import cut
 from nanogpt.errors import UserError
@@ -22,7 +23,6 @@ from nanogpt.files import atomic_write
 BLOCK_BYTES = 2**20  # the size of a row group in `write_shard`
 MAX_BLOCK_BYTES = 16 * 2**20  # a larger row group is read as several blocks
 BYTES_PER_TOKEN = 4  # nominal, to compare the size of token ids with that of text
-ENDS = "ends_document"  # the column that marks a document's last piece
 CONVERSATION = "conversation_json"  # the column of conversations in `write_shard`
 SMALL_BYTES = 32_000  # a source under this size is cut finer, or one piece would exceed its validation share
 _FINE_LENGTH = 32
@@ -113,20 +113,20 @@ class ParquetShard:
 class ChatShard(ParquetShard):
     """Conversations, read in place. A broken row reads as blank, since nobody can mend it under a run."""
 
-    def __init__(self, name: str, open_file: Callable[[], IO[bytes]], layout: Layout) -> None:
-        self._layout = layout
+    def __init__(self, name: str, open_file: Callable[[], IO[bytes]], layout: Layout, rules: int) -> None:
+        self._layout, self._rules = layout, rules
         super().__init__(name, open_file, None, masked=False)
 
     def _choose_columns(self, schema: pa.Schema, column: str | None, masked: bool) -> list[str]:
-        self.columns = [name for name in schema.names if name in self._layout]
+        self.columns = [name for name in schema.names if name in self._layout or (self._rules >= 3 and kind_of(name))]
         if missing := {self._layout.prompt, self._layout.response} - {None, *self.columns}:
             raise UserError(f"{self._name} has no column {missing.pop()!r}, as the dataset's first file has.")
         return self.columns
 
     def _pieces(self, batch: pa.RecordBatch) -> Iterator[Piece]:
-        for record in batch.to_pylist():
+        for record in rows_of(batch, self._rules) if self._rules >= 3 else batch.to_pylist():
             try:
-                messages = messages_of(record, self._layout, self._name)
+                messages = Row(record, self._layout, self._name).messages(self._rules)
             except UserError:
                 messages = []
             yield Piece(Conversation.of(messages) if messages else "", True)

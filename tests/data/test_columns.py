@@ -83,11 +83,17 @@ class TestEveryFormat:
     def test_the_choice_is_shown_once_with_a_preview(self, tmp_path, suffix, count):
         said = []
         trained_on(saved(tmp_path, suffix, [{"n": 1, "body": LONG}] * count), notify=said.append)
-        assert said == [f"a{suffix}: the text is under 'body', and begins {LONG!r}."]
+        assert said == [f"a{suffix}: the text is under 'body', and begins {LONG!r}. It leaves out the column 'n'."]
 
     def test_padding_is_left_out(self, tmp_path, suffix, count):
         record = {"input_ids": [0, 7, 8, 0], "attention_mask": [0, 1, 1, 0]}
         assert trained_on(saved(tmp_path, suffix, [record] * count)) == [[7, 8]] * count
+
+
+def test_a_column_that_only_later_rows_have_is_named(tmp_path):
+    said = []
+    trained_on(saved(tmp_path, ".jsonl", [{"text": LONG}] * 150 + [{"text": LONG, "topic": "sun"}]), notify=said.append)
+    assert ["'topic'" in notice for notice in said] == [False, True]
 
 
 def test_a_mask_of_another_length_is_refused(tmp_path):

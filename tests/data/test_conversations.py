@@ -1,6 +1,7 @@
 import csv
 import datetime
 import json
+from dataclasses import replace
 
 import openpyxl
 import pyarrow as pa
@@ -52,8 +53,9 @@ def workbook(path, *sheets):
     return path
 
 
-def resolved(name, folder, notify=lambda _: None, **settings):
-    source, _ = resolve_source(str(name), ReadOptions.from_settings(settings, notify), folder / "run" / "train.parquet")
+def resolved(name, folder, notify=lambda _: None, *, for_assistant=False, **settings):
+    reading = replace(ReadOptions.from_settings(settings, notify), for_assistant=for_assistant)
+    source, _ = resolve_source(str(name), reading, folder / "run" / "train.parquet")
     return Corpus(source, folder / "run")
 
 
@@ -134,10 +136,8 @@ def test_a_list_of_staff_is_not_taken_for_messages(tmp_path):
 
 
 @pytest.mark.parametrize("suffix", [".jsonl", ".parquet"])
-@pytest.mark.parametrize(
-    "record", [{"question": QUESTION, "answer": "42"}, {"question": QUESTION, "answer": "42", "text": QUESTION}]
-)
-def test_what_has_one_column_of_text_stays_text_until_the_columns_are_named(tmp_path, suffix, record):
+def test_pairs_beside_a_column_of_text_stay_text_until_the_columns_are_named(tmp_path, suffix):
+    record = {"question": QUESTION, "answer": "42", "text": QUESTION}
     path, said = saved(tmp_path, suffix, [record] * 200), []
     assert resolved(path, tmp_path, said.append).source.chat is None
     assert sum("prompt_column=question and response_column=answer" in notice for notice in said) == 1

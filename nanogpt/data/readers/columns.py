@@ -25,6 +25,8 @@ from nanogpt.errors import UserError
 TEXT_NAMES = ("text", "content", "document", "body", "story", "article")
 TOKEN_NAMES = ("input_ids", "tokens", "token_ids", "ids")
 MASK = "attention_mask"
+ENDS = "ends_document"  # the column that marks a document's last piece
+ROW_NAMES = ("", "#", "id", "idx", "index", "uuid", "unnamed: 0", "__index_level_0__", ENDS)  # they only number a row
 UNNAMED = "(value)"  # the column of a JSON record that is a bare string or list
 LOOK_AHEAD = 100  # records
 NUMBER = re.compile(r"[\d\s.,:/%+-]*")  # or a date, or nothing
@@ -41,6 +43,11 @@ class ColumnNeeded(UserError):
 
 def plain_name(name: str) -> str:
     return name.strip("\ufeff \t\xa0").casefold()
+
+
+def listed(columns: Sequence[str]) -> str:
+    names = ", ".join(map(repr, columns[:20])) + (f" and {len(columns) - 20:,} more" if len(columns) > 20 else "")
+    return f"the column{'s' * (len(columns) > 1)} {names}"
 
 
 def is_content(value: Any) -> bool:
@@ -97,7 +104,11 @@ def show_column(file: str, first: Sequence[Located], reading: ReadOptions) -> st
         contents = (_content(record, column, f"{file}, {place}", reading.masked) for place, record in first)
         start = next((content for content in contents if content is not None), "")
         preview = start[:80] if isinstance(start, str) else start[:12].tolist()
-        reading.notify(f"{file}: the text is under {column!r}, and begins {preview!r}.")
+        keys = {plain_name(key): key for _, record in first for key in record}
+        own = (plain_name(column), plain_name(column).partition(".")[0], MASK, *ROW_NAMES)
+        others = [key for name, key in keys.items() if name not in own]
+        left_out = f" It leaves out {listed(others)}." if others else ""
+        reading.notify(f"{file}: the text is under {column!r}, and begins {preview!r}.{left_out}")
         reading.chosen.append(column)
     return column
 
@@ -105,10 +116,13 @@ def show_column(file: str, first: Sequence[Located], reading: ReadOptions) -> st
 def pieces_of(records: Iterable[Located], file: str, reading: ReadOptions) -> Iterator[Piece]:
     rows = blanks = 0
     column, remaining = None, iter(records)
+    is_late: dict[str, bool] = {}  # for each column, whether it came after the text's was chosen
     while batch := list(itertools.islice(remaining, LOOK_AHEAD if column is None else 1)):
         if column is None and any(record for _, record in batch):
             column = show_column(file, batch, reading)
+        late = rows >= LOOK_AHEAD and len(batch) == 1
         for place, record in batch:
+            is_late |= dict.fromkeys(record.keys() - is_late.keys(), late)
             content = _content(record, column or "", f"{file}, {place}", reading.masked)
             rows, blanks = rows + 1, blanks + (content is None)
             if isinstance(content, str):
@@ -116,6 +130,8 @@ def pieces_of(records: Iterable[Located], file: str, reading: ReadOptions) -> It
             else:
                 parts = [] if content is None else np.split(content, range(PIECE_LENGTH, len(content), PIECE_LENGTH))
             yield from (Piece(part, index == len(parts)) for index, part in enumerate(parts, 1))
+    if added := sorted(key for key in is_late if is_late[key] and plain_name(key) != plain_name(column or "")):
+        reading.notify(f"{file}: left out {listed(added)}, which only later rows have.")
     if blanks:
         reading.notify(f"{file}: passed over {blanks:,} {'row' if blanks == 1 else 'rows'} with no text.")
     elif not rows:

@@ -4,10 +4,17 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 
-from nanogpt.data.readers.columns import LOOK_AHEAD, choose_column, pieces_of
-from nanogpt.data.readers.conversations import Layout, conversations_of, find_layout
-from nanogpt.data.readers.records import Located, Piece, ReadOptions
+from nanogpt.data.readers.chat_rows import conversations_of
+from nanogpt.data.readers.columns import LOOK_AHEAD, ROW_NAMES, TOKEN_NAMES, choose_column, pieces_of, plain_name
+from nanogpt.data.readers.conversations import ChatColumnsNeeded, Layout, find_layout
+from nanogpt.data.readers.records import Located, Piece, ReadOptions, Record
 from nanogpt.errors import UserError
+
+_WHOLE_TEXT_NAMES = ("text", "content", "body")  # beside a question, a `story` or an `article` is its passage
+_CRAWL_NAMES = (  # what FineWeb, C4 and Wikipedia say of a page
+    *("url", "title", "date", "timestamp", "dump", "file_path"),
+    *("language", "language_score", "token_count", "score", "int_score"),
+)
 
 
 def contents_of(records: Iterable[Located], file: str, reading: ReadOptions) -> Iterator[Piece]:
@@ -18,31 +25,35 @@ def contents_of(records: Iterable[Located], file: str, reading: ReadOptions) -> 
 
 
 def show_layout(file: str, first: Sequence[Located], reading: ReadOptions) -> Layout | None:
-    """Records are conversations if the user says so, or if they look like chat and no one column is the text."""
+    """Records are conversations if the user says so, or if they look like chat and no other column is the text."""
     records = [record for _, record in first]
     if not reading.may_be_chat or not any(records):
         return None
-    if not reading.chat and _reads_as_text(file, first, reading):
+    column = None if reading.chat else _text_column(file, records, reading)
+    if column in (*_WHOLE_TEXT_NAMES, *TOKEN_NAMES) and not reading.for_assistant:
         with suppress(UserError):
             if layout := find_layout(file, records, None):
                 response = f" and response_column={layout.response}" if layout.response else ""
                 way = f"set prompt_column={layout.prompt}{response}"
-                _once(reading, way, f"{file} is read as plain text, but could be chat. To train on it so, {way}.")
+                reading.say_once(f"{file} is read as plain text, but could be chat. To train on it so, {way}.", way)
         return None
     if layout := find_layout(file, records, reading.chat):
-        _once(reading, str(layout), f"{file} holds conversations: {layout}.")
+        reading.say_once(f"{file} holds conversations: {layout}.", str(layout))
+    elif reading.for_assistant and column not in TOKEN_NAMES:
+        _require_documents(file, records)
     return layout
 
 
-def _reads_as_text(file: str, first: Sequence[Located], reading: ReadOptions) -> bool:
+def _text_column(file: str, records: Sequence[Record], reading: ReadOptions) -> str | None:
     try:
-        column = choose_column(file, [record for _, record in first], reading)
+        return plain_name(choose_column(file, records, reading))
     except UserError:
-        return False
-    return not column.endswith((".role", ".from"))  # the only words in conversations that are all numbers
+        return None
 
 
-def _once(reading: ReadOptions, topic: str, notice: str) -> None:
-    if topic not in reading.said:
-        reading.said.add(topic)
-        reading.notify(notice)
+def _require_documents(file: str, records: Sequence[Record]) -> None:
+    """An assistant learns a table as plain text only if no second column could be the answer."""
+    keys = {plain_name(key): key for record in records for key in record}
+    facts = (*ROW_NAMES, *(_CRAWL_NAMES if {"url", "text"} <= keys.keys() else ()))
+    if len(keys.keys() - facts) > 1:
+        raise ChatColumnsNeeded(f"{file} does not say which column is the answer.", list(keys.values()))

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from nanogpt.data.readers.columns import TEXT_NAMES, TOKEN_NAMES, UNNAMED, is_content, plain_name, text_sizes
-from nanogpt.data.readers.conversations import has_answer
+from nanogpt.data.readers.conversations import PROMPT_NAMES, names_a_pair
+from nanogpt.data.readers.messages import has_answer
 from nanogpt.data.readers.records import Located, ReadOptions, Record, read_lines
 from nanogpt.errors import UserError
 from nanogpt.text_files import read_text
@@ -40,7 +41,8 @@ def read_json(path: Path, reading: ReadOptions) -> Iterator[Located]:
         return iter(values)
     if reading.may_be_chat and any(map(has_answer, values[0][1].values())):
         return iter(values)  # one conversation, whose messages are not records
-    records = _records_in(values[0][1], reading.column)
+    whole = values[0][1]
+    records = (reading.rules >= 3 and _pairs_in(whole)) or _records_in(whole, reading.column)
     return ((f"record {number}", _record(record)) for number, record in enumerate(records, 1))
 
 
@@ -74,6 +76,24 @@ def _object(pairs: list[tuple[str, Any]]) -> Record:
 
 
 _DECODER = json.JSONDecoder(strict=False, object_pairs_hook=_object)
+
+
+def _pairs_in(whole: Record) -> list[Record]:
+    """One question with its answer, or a table by columns. Their lists of choices or of numbers are not records."""
+    if names_a_pair(whole) and any(plain_name(key) in PROMPT_NAMES and isinstance(whole[key], str) for key in whole):
+        return [whole]
+    columns = [
+        [*item.values()] if isinstance(item, dict) and "".join(item).isdigit() else item for item in whole.values()
+    ]
+    is_table = all(isinstance(items, list) and items and len(items) == len(columns[0]) for items in columns)
+    if (
+        len(columns) > 1
+        and is_table
+        and any(isinstance(items[0], str) for items in columns)
+        and whole.keys().isdisjoint(TOKEN_NAMES)
+    ):
+        return [dict(zip(whole, row, strict=True)) for row in zip(*columns, strict=True)]
+    return []
 
 
 def _records_in(whole: Record, wanted: str | None) -> list[Any]:

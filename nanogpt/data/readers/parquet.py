@@ -10,10 +10,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from nanogpt.data.readers.chat_rows import conversations_of, kind_of
 from nanogpt.data.readers.columns import LOOK_AHEAD, MASK, choose_column, plain_name, show_column
 from nanogpt.data.readers.contents import show_layout
-from nanogpt.data.readers.conversations import Layout, messages_of
-from nanogpt.data.readers.records import Located, ReadOptions
+from nanogpt.data.readers.conversations import Layout
+from nanogpt.data.readers.records import Located, ReadOptions, Record
 from nanogpt.errors import UserError
 from nanogpt.unpacking import check_repeats
 
@@ -22,7 +23,7 @@ _CHECKED_BYTES = 50 * 10**6  # a larger file is not read through before a run be
 
 def read_parquet(path: Path, reading: ReadOptions) -> Iterator[Located]:
     with decoding_parquet(path.name), path.open("rb") as file:
-        yield from _records(_opened(file), numbers=bool(reading.chat))
+        yield from _records(_opened(file), reading)
 
 
 def check_parquet_size(path: Path) -> None:
@@ -55,15 +56,15 @@ def _text_size(array: pa.Array) -> int:
     return _text_size(array.values) if pa.types.is_nested(array.type) else 0
 
 
-def chat_layout(name: str, file: IO[bytes], reading: ReadOptions) -> Layout | None:
-    """Choose and show the columns of conversations, if that is what the file holds, and check its first rows."""
+def chat_layout(name: str, file: IO[bytes], reading: ReadOptions, *, check: bool = False) -> Layout | None:
+    """Choose and show the columns of conversations, if that is what the file holds. `check` reads its first rows."""
     if not reading.may_be_chat:
         return None
     with decoding_parquet(name):
-        first = list(itertools.islice(_records(_opened(file), numbers=bool(reading.chat)), LOOK_AHEAD))
-    if layout := show_layout(name, first, reading):
-        for place, record in first:
-            messages_of(record, layout, f"{name}, {place}")
+        first = list(itertools.islice(_records(_opened(file), reading), LOOK_AHEAD))
+    if (layout := show_layout(name, first, reading)) and check:
+        sample = name if len(first) < LOOK_AHEAD else f"{name} (its first {LOOK_AHEAD} rows)"
+        list(conversations_of(first, layout, sample, reading))
     return layout
 
 
@@ -71,7 +72,7 @@ def reads_in_place(name: str, file: IO[bytes], reading: ReadOptions) -> bool:
     """Choose and show the text's column. False if it needs converting: it is nested, or a list of texts."""
     with decoding_parquet(name):
         parquet = _opened(file)
-        first, schema = list(itertools.islice(_records(parquet), LOOK_AHEAD)), parquet.schema_arrow
+        first, schema = list(itertools.islice(_records(parquet, reading), LOOK_AHEAD)), parquet.schema_arrow
     column = show_column(name, first, reading) if first else reading.column
     try:
         return parquet_column(name, schema, column) == parquet_column(name, schema, reading.column)
@@ -101,16 +102,38 @@ def _opened(file: IO[bytes]) -> pq.ParquetFile:
     return pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
 
 
-def _records(file: pq.ParquetFile, *, numbers: bool = False) -> Iterator[Located]:
-    """Without the columns that cannot hold text, such as images. A response may be a number."""
-    nested = {f.name for f in file.schema_arrow if "string" in str(f.type) and ": binary" not in str(f.type)}
-    columns = [field.name for field in file.schema_arrow if _is_flat(field) or field.name in (*nested, MASK)]
-    columns += [f.name for f in file.schema_arrow if numbers and pa.types.is_primitive(f.type) and f.name != MASK]
+def _records(file: pq.ParquetFile, reading: ReadOptions) -> Iterator[Located]:
+    """The columns that can hold text, and all the others if `reading` may take the file for conversations."""
+    schema = file.schema_arrow
+    nested = {f.name for f in schema if "string" in str(f.type) and ": binary" not in str(f.type)}
+    columns = [field.name for field in schema if _is_flat(field) or field.name in (*nested, MASK)]
+    unread: Record = {}
+    if reading.may_be_chat and reading.rules >= 3:
+        columns = [f.name for f in schema if f.name in columns or not _is_binary(f) or kind_of(f.name) == "media"]
+        unread = dict.fromkeys(name for name in schema.names if name not in columns)  # so that they are named
+    elif any(reading.chat or ()):
+        columns += [f.name for f in schema if pa.types.is_primitive(f.type) and f.name != MASK]
     batches = file.iter_batches(LOOK_AHEAD, columns=columns, use_threads=False)
-    for row, record in enumerate((record for batch in batches for record in batch.to_pylist()), 1):
-        yield f"row {row}", {key: item.decode() if isinstance(item, bytes) else item for key, item in record.items()}
+    for row, record in enumerate((record for batch in batches for record in rows_of(batch, reading.rules)), 1):
+        yield f"row {row}", record | unread
     if not columns:
-        yield "row 1", dict.fromkeys(file.schema_arrow.names)  # so that the refusal lists them
+        yield "row 1", dict.fromkeys(schema.names)  # so that the refusal lists them
+
+
+def rows_of(batch: pa.RecordBatch, rules: int) -> list[Record]:
+    """A 32-bit 0.1 stays 0.1, and an image is only True."""
+    columns = {}
+    for field, column in zip(batch.schema, batch.columns, strict=True):
+        is_short = field.type == pa.float32() and rules >= 3
+        values = (column.cast(pa.string()).cast(pa.float64()) if is_short else column).to_pylist()
+        if _is_binary(field) and kind_of(field.name) == "media":
+            values = [True if value else None for value in values]
+        columns[field.name] = [value.decode() if isinstance(value, bytes) else value for value in values]
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def _is_binary(field: pa.Field) -> bool:
+    return "binary" in str(field.type)
 
 
 @contextmanager

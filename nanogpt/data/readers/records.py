@@ -77,6 +77,11 @@ class ReadOptions:
         column, encoding, sheet = (values.get(key) for key in ("text_column", "encoding", "sheet"))
         return cls(column, encoding, notify, chat=chat if any(chat) else None, sheet=sheet)
 
+    def say_once(self, notice: str, topic: str | None = None) -> None:
+        if (topic or notice) not in self.said:
+            self.said.add(topic or notice)
+            self.notify(notice)
+
     @property
     def may_be_chat(self) -> bool:
         return bool(self.chat) or (self.may_ask and not self.column)

@@ -1,0 +1,66 @@
+"""A record's messages as version 0.2 read them, so that its runs go on with the same tokens. Never change it."""
+
+import ast
+import json
+from contextlib import suppress
+from typing import Any
+
+from nanogpt.data.readers.columns import check_text, plain_name
+from nanogpt.data.readers.conversations import Layout
+from nanogpt.data.readers.messages import ROLES, is_messages
+from nanogpt.data.readers.records import Message, Record
+from nanogpt.errors import UserError
+
+
+def messages_of(record: Record, layout: Layout, where: str) -> list[Message]:
+    fields = {plain_name(key): value for key, value in record.items()}
+    prompt, response, system, context = (fields.get(plain_name(name)) if name else None for name in layout[:4])
+    try:
+        turns = _turns(prompt, "user") + _turns(response, "assistant") if layout.response else _messages(prompt)
+        if turns and (more := _text(context)).strip():
+            for asked in [turn for turn in turns if turn["role"] == "user"][-1:]:
+                asked["content"] = f"{asked['content']}\n\n{more}".lstrip("\n")
+        if turns and turns[0]["role"] != "system":
+            turns.insert(0, {"role": "system", "content": _text(system)})
+    except (ValueError, TypeError, LookupError, AttributeError, SyntaxError, MemoryError, RecursionError):
+        raise UserError(f"{where}: this record is not a conversation.") from None
+    turns = [turn for turn in turns if turn["role"] != "system" or turn["content"].strip()]
+    end = next((index for index, turn in enumerate(turns) if not turn["content"].strip()), len(turns))
+    while end and turns[end - 1]["role"] != "assistant":
+        end -= 1
+    check_text("".join(turn["content"] for turn in turns[:end]), where)
+    return turns[:end] if any(turn["role"] != "assistant" for turn in turns[:end]) else []
+
+
+def _turns(value: Any, role: str) -> list[Message]:
+    is_list = isinstance(value, list) and is_messages(value)
+    return _messages(value) if is_list else [{"role": role, "content": _text(value)}]
+
+
+def _messages(value: Any) -> list[Message]:
+    items = _parsed(value.strip() or "[]") if isinstance(value, str) else value
+    if not isinstance(items, list | None):
+        raise TypeError
+    return [_message({plain_name(key): each for key, each in item.items()}) for item in items or []]
+
+
+def _parsed(cell: str) -> Any:
+    with suppress(ValueError, RecursionError):
+        return json.loads(cell, strict=False)
+    return ast.literal_eval(cell)
+
+
+def _message(fields: Record) -> Message:
+    contents = [fields[key] for key in ("content", "value", "text") if key in fields]
+    if not contents or fields.get("tool_calls") or fields.get("function_call"):
+        raise ValueError
+    content = next((content for content in contents if content is not None), None)
+    return {"role": ROLES[plain_name(fields.get("role") or fields["from"])], "content": _text(content)}
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, list):
+        return "".join(part["text"] for part in value)
+    if not isinstance(value, str | int | float | None):
+        raise TypeError
+    return "" if value is None or value != value else str(value)
