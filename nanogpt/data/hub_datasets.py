@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import PurePosixPath
 from types import ModuleType
 from typing import IO, Any
 
@@ -20,6 +21,7 @@ from nanogpt.hub_client import hub, hub_errors
 from nanogpt.units import size
 
 MAX_CONVERTED_BYTES = 20 * 10**9
+_NOT_DATA = (".", "readme", "license", "config.", "dataset_info", "dataset_dict", "metadata.")
 
 
 def find_splits(name: str, reading: ReadOptions) -> dict[str, Source]:
@@ -49,7 +51,23 @@ def find_splits(name: str, reading: ReadOptions) -> dict[str, Source]:
             ),
             column=reading.column,
         )
-    return sources
+    is_declared = info.card_data and info.card_data.get("configs")
+    return sources if is_declared or "train" in sources else _with_unnamed(sources, files)
+
+
+def _with_unnamed(sources: dict[str, Source], files: dict[str, File]) -> dict[str, Source]:
+    """`datasets` takes `blood test.csv` for a test split and drops the files beside it. Here they are all data."""
+    named = {file.path for source in sources.values() for file in source.files}
+    places = {(PurePosixPath(path).parent, PurePosixPath(path).suffix) for path in named}
+    alike = [path for path in sorted(files) if (PurePosixPath(path).parent, PurePosixPath(path).suffix) in places]
+    data = [path for path in alike if not PurePosixPath(path).name.lower().startswith(_NOT_DATA)]
+    if named.issuperset(data):
+        return sources
+    source = next(iter(sources.values()))
+    assert source.hub is not None
+    split = source.hub.model_copy(update={"config": "", "split": "train"})
+    train = source.model_copy(update={"files": tuple(files[path] for path in data), "hub": split})
+    return {"train": train} | {name: each for name, each in sources.items() if name == "test"}
 
 
 def _files_of(info: DatasetInfo) -> dict[str, File]:
@@ -131,9 +149,10 @@ def read_split(source: Source, reading: ReadOptions) -> Iterator[Piece]:
 
     def values() -> Iterator[tuple[str, Any]]:
         is_plain = all(file.path.removesuffix(".gz").endswith(".txt") for file in source.files)
-        options = {"sample_by": "document"} if is_plain else {}  # as for local text: a file, not a line
+        options: dict[str, Any] = {"sample_by": "document"} if is_plain else {}  # as for local text: a file, not a line
+        options |= {} if split.config else {"data_files": [file.path for file in source.files]}
         rows = load_dataset(
-            split.repo, split.config, split=split.split, revision=split.revision, streaming=True, **options
+            split.repo, split.config or None, split=split.split, revision=split.revision, streaming=True, **options
         )
         return ((f"row {number}", row) for number, row in enumerate(rows, 1))
 

@@ -37,7 +37,7 @@ class File(FrozenModel):
 
 class HubSplit(FrozenModel):
     repo: str
-    config: str
+    config: str  # empty if the files were chosen here, and not by `datasets`
     split: str
     revision: str
     licence: str | None = None

@@ -105,6 +105,14 @@ def test_a_file_is_held_out_only_beside_its_training_sibling(names, held_out):
     assert split_by_name({name: name.split("/") for name in names}).train == [n for n in names if n not in held_out]
 
 
+def test_a_hub_dataset_with_no_training_split_loses_none_of_its_files(hub, tmp_path):
+    hub.add(
+        "owner/faq", {"blood test faq.jsonl": lines(TEST).encode(), "prices.jsonl": lines(TRAIN).encode()}, "dataset"
+    )
+    training, validation, _ = drafted(tmp_path, data="owner/faq")
+    assert set(training + validation) == {*TEST, *TRAIN}
+
+
 def test_a_folder_to_validate_on_gives_its_validation_file(splits, tmp_path):
     train_file = (splits / "train.jsonl").rename(tmp_path / "a.jsonl")
     assert drafted(tmp_path, data=train_file, val_data=splits)[:2] == (TRAIN, VALID)
