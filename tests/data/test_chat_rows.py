@@ -97,6 +97,7 @@ def test_a_record_is_read_whole(read_as, kind):
         ("correct", "yes", "No"),
         ("weight", 0.5, 0.0),
         ("rejected", False, True),
+        ("rating", "0", "Bad"),
     ],
 )
 def test_a_row_that_is_marked_bad_is_passed_over_and_counted(read_as, column, good, bad):

@@ -18,13 +18,16 @@ ROLES = {
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot"), "assistant"),
 }
 THOUGHT_NAMES = ("reasoning_content", "reasoning", "thinking", "thought", "chain_of_thought")
+_BAD_NAMES = ("bad", "is_bad", "incorrect", "is_incorrect")
+_VERDICT_NAMES = ("rating", "feedback", "quality", "status", "verdict")  # in these, a 0 or a "no" may mean anything
 MARK_NAMES = (
+    *_BAD_NAMES,
+    *_VERDICT_NAMES,
     *("label", "kto_tag", "weight", "train", "loss", "loss_mask", "rejected", "is_rejected"),
     *("correct", "is_correct", "good", "is_good", "approved", "accepted", "desirable"),
 )
-_NO = re.compile(
-    r"false|falsch|faux|falso|no|bad|wrong|incorrect|rejected|undesirable|thumbs.down|👎|-1(\.0)?|0(\.0+)?"
-)
+_BAD = re.compile(r"bad|wrong|incorrect|rejected|undesirable|thumbs.down|👎")
+_NO = re.compile(rf"{_BAD.pattern}|false|falsch|faux|falso|no|-1(\.0)?|0(\.0+)?")
 _YES = re.compile(r"true|wahr|vrai|verdadero|yes|x|1(\.0)?")
 _TEXT_TYPES = (None, "text", "input_text", "output_text")
 _STRING = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
@@ -45,7 +48,8 @@ def is_blank(value: Any) -> bool:
 
 def marks_as_bad(name: str, value: Any) -> bool:
     """For a field with one of `MARK_NAMES`."""
-    return bool((_YES if "rejected" in name else _NO).fullmatch(plain_name(str(value))))
+    words = _YES if "rejected" in name or name in _BAD_NAMES else _BAD if name in _VERDICT_NAMES else _NO
+    return bool(words.fullmatch(plain_name(str(value))))
 
 
 def is_messages(value: Any) -> bool:
