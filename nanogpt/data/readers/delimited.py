@@ -2,6 +2,8 @@
 
 import csv
 import itertools
+import re
+import reprlib
 import statistics
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -15,8 +17,20 @@ from nanogpt.data.readers.records import MAX_RECORD_BYTES, Located, ReadOptions,
 from nanogpt.errors import UserError
 
 _ONE_COLUMN = "\x1f"  # a delimiter that text does not hold, so that a lone column's commas stay in it
+_DELIMITERS = ",;\t|"
+_SEP_LINE = re.compile(r'"?sep=([^\w"\n])"?[,;\t| ]*\n?', re.IGNORECASE)  # Excel's way to name the delimiter
+_SENTENCE = re.compile(r"(?:\S+\s+){2,}\S*[^\W\d]{3}[.!][\"'”’)]?|.{4,}[。！]|(?:\S+\s+){15,}\S*[^?？]", re.DOTALL)
 
 Row = tuple[int, list[str]]  # the line it starts on, and its cells
+
+
+class HeaderMissing(UserError):
+    def __init__(self, where: str, cell: str) -> None:
+        super().__init__(
+            f"{where}: {reprlib.repr(cell)} looks like data, so the table has no header row. Add a first row that "
+            "names the columns, such as `question` and `answer`, or `text`. If this is the header, name one of its "
+            "cells as text_column or prompt_column."
+        )
 
 
 def read_delimited(path: Path, reading: ReadOptions) -> Iterator[Located]:
@@ -26,7 +40,12 @@ def read_delimited(path: Path, reading: ReadOptions) -> Iterator[Located]:
     names = wanted_names(reading)
     if not "".join(first).strip(",;| \t\n"):
         return
-    start, mark = _find_header(first, name, names)
+    marks = _DELIMITERS
+    if declared := _declared_delimiter(first, reading):
+        first[0], marks = "\n", declared
+        if not "".join(first).strip(marks + " \n"):
+            return
+    start, mark = _find_header(first, name, names, marks)
     if "".join(first[: start - 1]).strip():
         reading.notify(f"{name}: line {start} is the header, and what is above it was passed over.")
     is_spaced = 0 < first[start - 1].count(mark + " ") == first[start - 1].count(mark)
@@ -38,8 +57,10 @@ def read_delimited(path: Path, reading: ReadOptions) -> Iterator[Located]:
     rows = _rows(itertools.chain(first, lines), name, start, **dialect)
     _, header = next(rows, (start, []))
     width, plain = width_of(header), [plain_name(cell) for cell in header]
-    if names.isdisjoint(plain) and any(cell and NUMBER.fullmatch(cell) for cell in plain):
-        raise UserError(f"{name}, line {start}: a number, so this is no header. Add a header, or set text_column.")
+    if names.isdisjoint(plain) and (numbers := [cell for cell in plain if cell and NUMBER.fullmatch(cell)]):
+        raise HeaderMissing(f"{name}, line {start}", numbers[0])
+    below = _rows(first, name, start, **dialect | {"strict": False})
+    check_header(f"{name}, line {start}", header, [cells for _, cells in below], reading)
     keys = column_names(header)[:width]
     for line, cells in rows:
         if len(cells) < width or width_of(cells) > width:
@@ -59,15 +80,39 @@ def is_header(cells: list[str], names: set[str]) -> bool:
     return not names.isdisjoint(map(plain_name, cells)) or names_a_pair(cells)
 
 
+def check_header(where: str, header: list[str], below: list[list[str]], reading: ReadOptions) -> None:
+    """Unless a name in it is known, a row is data if it holds a sentence, or a cell like those below it.
+
+    A question alone decides nothing: surveys have them as headers.
+    """
+    if reading.rules < 3 or is_header(header + column_names(header), wanted_names(reading)):
+        return
+    rows = [row for row in below if [*map(plain_name, row)] != [*map(plain_name, header)]]
+    for index, cell in enumerate(map(str.strip, header)):
+        column = [row[index].strip() for row in rows if index < len(row)]
+        questions = sum(each.endswith(("?", "？")) for each in column)
+        is_question = cell.endswith(("?", "？")) and questions >= max(1, len(column) / 2)
+        if cell and (is_question or cell in column or _SENTENCE.fullmatch(cell[-300:])):
+            raise HeaderMissing(where, cell)
+
+
 def column_names(header: list[str]) -> list[str]:
     """A name that stands twice gets its column's number."""
     times = Counter(map(plain_name, header))
     return [cell if times[plain_name(cell)] == 1 else f"{cell} ({n})" for n, cell in enumerate(header, 1)]
 
 
-def _find_header(lines: list[str], name: str, names: set[str]) -> tuple[int, str]:
+def _declared_delimiter(lines: list[str], reading: ReadOptions) -> str | None:
+    """Earlier releases took a `sep=` line for a title, which gave the same text if a known header followed it."""
+    if not (found := _SEP_LINE.fullmatch(lines[0])):
+        return None
+    header = next(csv.reader(lines[1:2], delimiter=found[1]), [])
+    return found[1] if reading.rules >= 3 or is_header(header, wanted_names(reading)) else None
+
+
+def _find_header(lines: list[str], name: str, names: set[str], marks: str) -> tuple[int, str]:
     """The header's line, and the delimiter that splits the most rows alike."""
-    tables = {mark: rows for mark in ",;\t|" if (rows := list(_rows(lines, name, delimiter=mark)))}
+    tables = {mark: rows for mark in marks if (rows := list(_rows(lines, name, delimiter=mark)))}
     tops = [(len(rows[0][1]), rows[0], mark) for mark, rows in tables.items()]
     for length, (line, cells), mark in sorted(tops, key=lambda top: -top[0]):
         if cells[-1].strip() and is_header(cells, names):  # so the text's commas cannot mislead
