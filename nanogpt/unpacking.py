@@ -53,18 +53,23 @@ class _Unpacked(io.RawIOBase):
         super().close()
 
 
+def check_zip(path: Path) -> None:
+    """zipfile reads no more of a member than its stated size. Workbooks are zip files too."""
+    with _unpacking(path), zipfile.ZipFile(path) as archive:
+        _check_size(path, sum(member.file_size for member in archive.infolist()), path.stat().st_size)
+
+
 @contextmanager
 def unzipped(path: Path) -> Iterator[Path]:
     """A temporary folder that holds the zip file's members."""
+    check_zip(path)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch) / path.name
         with _unpacking(path), zipfile.ZipFile(path) as archive:
-            # zipfile reads no more of a member than its stated size, and writes nothing outside the folder.
-            _check_size(path, sum(member.file_size for member in archive.infolist()), path.stat().st_size)
             if inner := [name for name in archive.namelist() if name.lower().endswith(".zip")]:
                 raise UserError(f"{path.name} holds another zip file, {inner[0]}. Unpack it yourself.")
             folder.mkdir()
-            archive.extractall(folder)
+            archive.extractall(folder)  # which writes nothing outside it
         yield folder
 
 

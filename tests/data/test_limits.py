@@ -97,8 +97,8 @@ def test_a_sheet_costs_only_the_cells_that_hold_something(tmp_path, monkeypatch)
         for name in old.namelist():
             false_size = re.sub(b'dimension ref="[^"]*"', b'dimension ref="A1:A1"', old.read(name))
             new.writestr(name, false_size.replace(b'<row r="49"', b'<row r="9999999"'))
-    cells, text = [], excel._text
-    monkeypatch.setattr(excel, "_text", lambda cell: cells.append(cell) or text(cell))
+    cells, text = [], excel.cell_text
+    monkeypatch.setattr(excel, "cell_text", lambda cell, as_shown: cells.append(cell) or text(cell, as_shown))
     assert list(read_records(tmp_path / "a.xlsx", ReadOptions())) == [("row 2", {"question": "Why?", "answer": "So."})]
     assert len(cells) < 20
 
@@ -109,7 +109,7 @@ def test_a_small_file_that_repeats_a_long_text_is_refused(tmp_path, monkeypatch,
     if kind in ("cells", "header"):
         rows = [["text"], *[[long]] * 200] if kind == "cells" else [["text", long], *[["Hello", "you"]] * 200]
         path = workbook(tmp_path / "a.xlsx", rows)
-        monkeypatch.setattr(excel, "unzipped", lambda path: path.open("rb"))  # openpyxl writes each repeat in full
+        monkeypatch.setattr(excel, "check_zip", lambda path: None)  # openpyxl writes each repeat in full
     else:
         pq.write_table(pa.table({"post": [long if kind == "column" else [{"part": long}]] * 200}), path)
     assert next(resolved(path, tmp_path).pieces()).content.startswith(("word", "Hello"))

@@ -1,6 +1,5 @@
 """Excel workbooks. One sheet is read, and its header is its first full row."""
 
-import datetime
 import itertools
 import statistics
 import warnings
@@ -9,13 +8,19 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
+from nanogpt.data.readers.cells import cell_text
 from nanogpt.data.readers.columns import LOOK_AHEAD, plain_name
-from nanogpt.data.readers.delimited import column_names, is_header, wanted_names
+from nanogpt.data.readers.delimited import check_header, column_names, is_header, wanted_names
 from nanogpt.data.readers.records import Located, ReadOptions
 from nanogpt.errors import UserError
-from nanogpt.unpacking import check_repeats, unzipped
+from nanogpt.text_files import Notify
+from nanogpt.unpacking import check_repeats, check_zip
 
 Row = tuple[int, dict[int, str]]  # its number, and its cells that have a value, by their column's number
+Cell = dict[str, Any]  # as openpyxl's parser gives it
+
+_MAX_COLUMNS = 16_384
+_TRUE = ("1", "true")
 
 
 class SheetNeeded(UserError):
@@ -26,7 +31,7 @@ class SheetNeeded(UserError):
 
 def sheet_names(path: Path) -> list[str]:
     """The visible sheets that hold data."""
-    with _sheets(path) as sheets:
+    with _sheets(path, ReadOptions()) as sheets:
         return [sheet.title for sheet in sheets]
 
 
@@ -39,6 +44,8 @@ def read_excel(path: Path, reading: ReadOptions) -> Iterator[Located]:
     number, header = first[start]
     if start:
         reading.notify(f"{path.name}: row {number} is the header, and what is above it was passed over.")
+    below = [[cells.get(column, "") for column in header] for _, cells in first[start + 1 :]]
+    check_header(f"{path.name}, row {number}", [*header.values()], below, reading)
     used = {column for _, cells in first for column in cells}
     titles = column_names([header.get(column, "") for column in range(1, max(header) + 1)])
     names = {column: name for column, name in enumerate(titles, 1) if column in used}
@@ -56,17 +63,17 @@ def _header_index(first: list[Row]) -> int:
 
 
 @contextmanager
-def _sheets(path: Path) -> Iterator[list[Any]]:
+def _sheets(path: Path, reading: ReadOptions) -> Iterator[list[Any]]:
     """Those that are visible and hold something."""
     import openpyxl
 
-    with unzipped(path):  # it is a zip file, and is held to the same limits
-        pass
+    check_zip(path)
     try:
         with warnings.catch_warnings(action="ignore"):  # of styles and extensions that it does not read
             book = openpyxl.load_workbook(path, read_only=True, data_only=True)
         with closing(book):
-            yield [sheet for sheet in book.worksheets if sheet.sheet_state == "visible" and any(_rows(path, sheet))]
+            visible = (sheet for sheet in book.worksheets if sheet.sheet_state == "visible")
+            yield [sheet for sheet in visible if any(_rows(path, sheet, reading))]
     except UserError:
         raise
     except Exception as error:  # it has no class of its own for a damaged file
@@ -74,8 +81,8 @@ def _sheets(path: Path) -> Iterator[list[Any]]:
 
 
 def _sheet_rows(path: Path, reading: ReadOptions) -> Iterator[Row]:
-    with _sheets(path) as sheets:
-        yield from _rows(path, _choose(path, sheets, reading)) if sheets else ()
+    with _sheets(path, reading) as sheets:
+        yield from _rows(path, _choose(path, sheets, reading), reading, reading.notify) if sheets else ()
 
 
 def _choose(path: Path, sheets: list[Any], reading: ReadOptions) -> Any:
@@ -87,7 +94,7 @@ def _choose(path: Path, sheets: list[Any], reading: ReadOptions) -> Any:
         raise SheetNeeded(f"{path.name} has no visible sheet with data called {reading.sheet!r}.", titles)
     if len(sheets) == 1:
         return sheets[0]
-    fitting = [sheet for sheet in sheets if _names_columns(_rows(path, sheet), reading)]
+    fitting = [sheet for sheet in sheets if _names_columns(_rows(path, sheet, reading), reading)]
     if len(fitting) != 1 and reading.rules >= 3:
         raise SheetNeeded(f"{path.name} has several sheets that could be meant.", titles)
     sheet = (fitting or sheets)[0]
@@ -103,8 +110,8 @@ def _names_columns(rows: Iterator[Row], reading: ReadOptions) -> bool:
     return is_header(header, wanted)
 
 
-def _rows(path: Path, sheet: Any) -> Iterator[Row]:
-    """Those that are not blank, up to their last text.
+def _rows(path: Path, sheet: Any, reading: ReadOptions, tell: Notify = lambda _: None) -> Iterator[Row]:
+    """Those that show something, up to their last text.
 
     `iter_rows` trusts the size that a sheet states, and makes up every row and cell that the file leaves out: 16,384
     for a row with a style in its last column. Its parser gives only those that are there.
@@ -112,27 +119,42 @@ def _rows(path: Path, sheet: Any) -> Iterator[Row]:
     from openpyxl.cell.read_only import ReadOnlyCell
     from openpyxl.worksheet._reader import WorkSheetParser
 
-    book, size = sheet.parent, 0
+    book, size, as_shown, hidden = sheet.parent, 0, reading.rules >= 3, _Hidden()
     dates = {"epoch": book.epoch, "date_formats": book._date_formats, "timedelta_formats": book._timedelta_formats}
     with sheet._get_source() as source:
-        for number, row in WorkSheetParser(source, sheet._shared_strings, data_only=True, **dates).parse():
-            if values := [cell for cell in row if cell["value"] is not None]:
+        parser = WorkSheetParser(source, sheet._shared_strings, data_only=True, **dates)
+        for number, row in parser.parse():
+            values = [cell for cell in row if cell["value"] is not None]
+            if values := hidden.visible(values, number, parser) if as_shown else values:
                 check_repeats(path, size := size + sum(len(str(cell["value"])) for cell in values))
-                cells = {cell["column"]: text for cell in values if (text := _text(ReadOnlyCell(sheet, **cell)))}
+                texts = ((cell["column"], cell_text(ReadOnlyCell(sheet, **cell), as_shown)) for cell in values)
+                cells = {column: text for column, text in texts if text}
                 if width := max((column for column, text in cells.items() if text.strip()), default=0):
                     yield number, {column: text for column, text in cells.items() if column <= width}
+    if hidden.rows or hidden.columns:
+        tell(f"{path.name}: passed over {hidden} that the sheet hides. To read all, unhide and clear any filter.")
 
 
-def _text(cell: Any) -> str:
-    from openpyxl.utils.escape import unescape
+class _Hidden:
+    """The rows and columns of a sheet that hold something and are hidden, by hand or by a filter."""
 
-    value = cell.value
-    if cell.data_type == "e":  # such as #N/A
-        return ""
-    if isinstance(value, bool):
-        return str(value).upper()
-    if isinstance(value, int | float):
-        return f"{100 * value:.15g}%" if "%" in cell.number_format else f"{value:.15g}"
-    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
-        return str(value.date())
-    return str(unescape(str(value))).replace("\r\n", "\n")
+    def __init__(self) -> None:
+        self.rows = 0
+        self.columns: set[int] = set()
+        self._is_hidden = bytearray(_MAX_COLUMNS + 1)
+
+    def visible(self, cells: list[Cell], number: int, parser: Any) -> list[Cell]:
+        while parser.column_dimensions:  # which all come before the first row
+            _, span = parser.column_dimensions.popitem()
+            if span.get("hidden") in _TRUE:
+                first, last = (min(int(span[end]), _MAX_COLUMNS) for end in ("min", "max"))
+                self._is_hidden[first : last + 1] = b"\1" * (last + 1 - first)
+        if parser.row_dimensions.pop(str(number), {}).get("hidden") in _TRUE:
+            self.rows += bool(cells)
+            return []
+        self.columns.update(cell["column"] for cell in cells if self._is_hidden[cell["column"]])
+        return [cell for cell in cells if cell["column"] not in self.columns]
+
+    def __str__(self) -> str:
+        counts = {"row": self.rows, "column": len(self.columns)}
+        return " and ".join(f"{count:,} {noun}{'s' * (count > 1)}" for noun, count in counts.items() if count)
