@@ -10,8 +10,9 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from nanogpt.data.readers import FORMATS, format_of
+from nanogpt.data.readers import DOCUMENT_FORMATS, FORMATS, RECORD_FORMATS, format_of
 from nanogpt.data.readers.records import RULES
+from nanogpt.data.readers.unread import UNREAD_FORMATS
 from nanogpt.data.tokenizer import FILES as TOKENIZER_FILES
 from nanogpt.errors import UserError
 from nanogpt.text_files import Notify
@@ -25,6 +26,7 @@ _WORD_BREAK = re.compile(r"[-._ 0-9]")
 _ENDING = re.compile(r"-\d+-of-\d+.*|\.[a-z]+(\.gz|\.zst)?$")  # a shard's number and hash, or the format
 _FILLERS = ("", "data", "dataset", "set", "split", "part")
 _RUN_MARKS = {".holder.json", ".activity.json"}  # a run has these before it has a checkpoint
+_PAGE_PARTS = (".css", ".js", ".map", ".svg", ".xml", ".download", ".webmanifest")  # saved with a web page
 
 Listing = Mapping[Path, Sequence[str]]  # each file, and the parts of its path below what the user named
 
@@ -84,7 +86,7 @@ def find_splits(name: str, notify: Notify, leave_out: Collection[Path] = (), rul
         if not listing:
             raise UserError("val_data is the training data itself. Leave it out, and a share is set aside.")
     is_glob = not os.path.isdir(os.path.expanduser(name))  # noqa: PTH111, PTH112
-    name, data = printable(name), _checked(_data_files(list(listing), is_glob=is_glob))
+    name, data = printable(name), _checked(_data_files(list(listing), rules, is_glob=is_glob))
     if not data:
         raise UserError(f"{name} holds no data. The formats are plain text, {', '.join(FORMATS)} and .bin.")
     if skipped := sorted(listing.keys() - set(data)):
@@ -97,19 +99,35 @@ def _identity(path: Path) -> tuple[int, int]:
     return status.st_dev, status.st_ino
 
 
-def _data_files(files: Sequence[Path], *, is_glob: bool) -> list[Path]:
-    """The first that there is of: train.bin, data formats, token files, zips, other text, workbooks, a README."""
+def _data_files(files: Sequence[Path], rules: int, *, is_glob: bool) -> list[Path]:
+    """The first that there is of: train.bin, data formats, token files, zips, other text, workbooks, a README.
+
+    Documents go with text files, but not with tables or records, which they are more likely to describe. If there are
+    only formats that are not read, those are returned, to be refused by name.
+    """
     files = [file for file in files if file.name not in TOKENIZER_FILES]
     if any(file.name == "train.bin" for file in files):
         return [file for file in files if file.name in ("train.bin", "val.bin")]
     content = [file for file in files if file.stem.upper() not in ("README", "LICENSE")]
+    documents = {file for file in content if format_of(file) in DOCUMENT_FORMATS and rules >= 3}
+    unread = {file for file in content if format_of(file) in UNREAD_FORMATS and rules >= 3}
+    formats = {*FORMATS} - {".xlsx", *DOCUMENT_FORMATS}
+
+    def is_text(file: Path) -> bool:
+        is_page_part = bool(documents) and not is_glob and format_of(file) in _PAGE_PARTS
+        return file in documents or (file not in unread and not is_page_part and _is_text(file))
+
+    usual = {file for file in content if format_of(file) in formats or (is_glob and is_text(file))}
+    if usual and not any(format_of(file) in RECORD_FORMATS for file in usual):
+        usual |= documents
     return (
-        [file for file in content if format_of(file) in {*FORMATS} - {".xlsx"} or (is_glob and _is_text(file))]
+        [file for file in content if file in usual]
         or [file for file in content if file.suffix == ".bin"]
         or [file for file in content if file.suffix.lower() == ".zip"]
-        or [file for file in content if _is_text(file)]
+        or [file for file in content if is_text(file)]
         or [file for file in content if format_of(file) == ".xlsx"]
-        or [file for file in files if format_of(file) in FORMATS]
+        or [file for file in files if format_of(file) in (FORMATS if rules >= 3 else {*formats, ".xlsx"})]
+        or sorted(unread)
     )
 
 

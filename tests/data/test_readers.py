@@ -77,7 +77,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, name, text):
         ("a.json", "[" * 100_000, "nested too deep"),
         ("a.json", '{"train": ["a"], "test": ["b"]}', "one of: train, test"),
         ("a.parquet", parquet(DOCS)[:-9], "cannot be read as parquet"),
-        ("a.docx", b"PK\3\4\x14\0\6\0\x08\0\0\0!\0\xdf\xa4", "a.docx, line 1: this is not"),
+        ("a.dat", b"\7\4\x14\0\6\0\x08\0\0\0!\0\xdf\xa4", "a.dat, line 1: this is not"),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "bytes",  # gzip's bytes hold the time of day
 )
