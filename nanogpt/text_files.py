@@ -2,7 +2,6 @@
 
 import codecs
 import io
-import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -12,7 +11,6 @@ from nanogpt.errors import UserError
 from nanogpt.unpacking import open_bytes
 
 _BLOCK = 2**20
-_MAX_CHAOS = 0.2  # charset_normalizer's own limit for text that looks garbled
 
 Notify = Callable[[str], None]
 
@@ -23,6 +21,10 @@ def read_text(
     path: Path, encoding: str | None = None, notify: Notify = lambda _: None, longest_line: int = 0
 ) -> Iterator[str]:
     """The text in blocks, with "\\n" line ends. No line of up to `longest_line` characters is split."""
+    try:
+        b"plain text".decode(encoding or "utf-8", "ignore")
+    except (LookupError, ValueError):
+        raise UserError(f"There is no encoding {encoding!r}. Examples: utf-8, cp1251, shift_jis.") from None
     chosen, line = _encoding_of(path, encoding), 1
     if chosen == "cp1252" and not encoding:
         notify(f"{path.name} is not UTF-8, and was read as Windows-1252. If that is wrong, set `encoding`.")
@@ -41,31 +43,14 @@ def read_text(
 
 
 def _encoding_of(path: Path, named: str | None) -> str:
-    """`named`, or else Windows-1252, is for the files that are not Unicode."""
-    try:
-        "".encode(named or "utf-8")  # codecs.lookup alone would also take base64 and the like
-    except (LookupError, ValueError):
-        raise UserError(f"There is no encoding {named!r}. Examples: utf-8, cp1251, shift_jis.") from None
-    named = named and codecs.lookup(named).name
-    sample = _sample(path)
-    allowed = ["utf_8", "utf_16", "utf_32"] + ["utf_16_le", "utf_16_be"] * (b"\0" in sample) + ["cp1252"] * (not named)
-    # With a threshold, valid UTF-8 that looks odd would lose to Windows-1252.
-    matches = from_bytes(sample, threshold=math.inf, cp_isolation=allowed, preemptive_behaviour=False)
-    likely = [match for match in matches if match.bom or match.encoding == "utf_8" or match.chaos < _MAX_CHAOS]
-    best = min(likely, key=lambda match: (not match.bom, match.encoding == "cp1252"), default=None)
-    if named and (not best or sample.isascii()):
-        return {"utf-16": "utf-16-le", "utf-32": "utf-32-le"}.get(named, named)  # there is no mark to tell the order
-    return best.encoding if best else "utf_8"
-
-
-def _sample(path: Path) -> bytes:
-    """The first lines that are not ASCII, however late they come. UTF-16 and UTF-32 cannot be split into lines."""
+    """`named`, or else Windows-1252 where it gives sensible text, is for the files that are not Unicode."""
     with open_bytes(path) as file:
-        while block := file.read(_BLOCK) + file.readline(16 * _BLOCK):
-            if b"\0" in block or block.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-                return block + file.read(-len(block) % 4)
-            if not block.isascii():
-                while b"\x80" <= file.peek()[:1] < b"\xc0" and len(block) < 17 * _BLOCK + 3:  # finish a UTF-8 character
-                    block += file.read(1)
-                return b"".join(line for line in block.splitlines(keepends=True) if not line.isascii())
-    return b""
+        blocks = iter(lambda: file.read(_BLOCK), b"")
+        block = next((each for each in blocks if not each.isascii() or b"\0" in each), b"")
+    end = next((n for n in range(_BLOCK, 0, -4) if block[n - 2 : n].isascii()), _BLOCK)  # not inside a character
+    unicode = ["utf_8", "utf_16", "utf_32"] + ["utf_16_le", "utf_16_be"] * (b"\0" in block)
+    for allowed in [unicode] if named else [unicode, ["cp1252"]]:
+        if block and (best := from_bytes(block[:end], cp_isolation=allowed, preemptive_behaviour=False).best()):
+            return best.encoding
+    name = codecs.lookup(named or "utf-8").name
+    return f"{name}-le" if name in ("utf-16", "utf-32") else name  # there is no mark to tell the order

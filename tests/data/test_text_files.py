@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nanogpt import unpacking
+from nanogpt import text_files, unpacking
 from nanogpt.data.description import describe
 from nanogpt.data.readers import ReadOptions, json_records, records
 from nanogpt.errors import UserError
@@ -41,9 +41,15 @@ def test_a_late_first_accent_is_read_rightly(tmp_path, last, saved_as, named):
     assert documents(tmp_path, "a.txt", text.encode(saved_as), encoding=named)[0][-99:] == text[-99:]
 
 
-def test_a_late_line_in_an_unknown_code_page_is_refused(tmp_path):
-    with pytest.raises(UserError, match="line 200001"):
-        documents(tmp_path, "a.txt", ("Plain words.\n" * 200_000 + RUSSIAN).encode("cp1251"))
+def test_windows_1252_is_never_assumed_in_silence(tmp_path):
+    said = []
+    assert documents(tmp_path, "a.txt", GERMAN.encode("cp1252"), notify=said.append) == [GERMAN]
+    assert "1252" in said[0]
+
+
+def test_a_stored_run_goes_on_in_windows_1252_however_odd_its_text_looks(tmp_path):
+    text = "\x01\x02\x03\n" * 40 + GERMAN
+    assert documents(tmp_path, "a.txt", text.encode("cp1252"), rules=2) == [text]
 
 
 def test_zstandard_is_unpacked_and_refused_if_cut_short(tmp_path):
@@ -74,3 +80,18 @@ def test_limits_count_bytes(tmp_path, monkeypatch):
     for name in ("a.json", "a.jsonl"):
         with pytest.raises(UserError, match="is over"):
             documents(tmp_path, name, '"' + "я" * 600 + '"')
+
+
+@pytest.mark.parametrize("saved_as", ["utf-8", "utf-16"])
+@pytest.mark.parametrize("shift", range(4))
+def test_a_character_across_the_end_of_a_block_does_not_mislead(tmp_path, monkeypatch, saved_as, shift):
+    text = "x" * shift + "Le thé 🍵, le café. " * 9
+    for size in range(40, 80, 4):
+        monkeypatch.setattr(text_files, "_BLOCK", size)
+        assert documents(tmp_path, "a.txt", text.encode(saved_as), encoding="cp1251") == [text]
+
+
+@pytest.mark.parametrize("name", ["base64", "no-such"])
+def test_an_unknown_encoding_is_refused(tmp_path, name):
+    with pytest.raises(UserError, match=name):
+        documents(tmp_path, "a.txt", GERMAN, encoding=name)
