@@ -66,7 +66,7 @@ def push(run: RunFolder, repo: str, write_card: CardWriter, ending: Activity | N
             files = _parts_to_send(run, newest, remote, remote.private, [part for part in parts if part.is_private])
             files |= _private_notes(run, newest, remote, withheld, ending, has_news=bool(files) or not is_whole)
             if exposure:
-                files |= history.write(exposure, folder)
+                files |= _differing(remote.private, history.write(exposure, folder))
             commit_private(remote, files, f"Step {record.progress}")
         if not is_whole:
             is_ahead = choose(record, remote.record) is Choice.PUSH
