@@ -51,6 +51,9 @@ def _pull_results(run: RunFolder, remote: Remote, folder: Path) -> None:
             metrics.put_samples(folder / metrics.FILE, folder / privacy.SAMPLES)
         (folder / metrics.FILE).replace(run.metrics)
     scores.merge(folder, run.folder)
+    if remote.private and remote.private.download([privacy.SCORES], folder):
+        (folder / privacy.SCORES).replace(folder / scores.FILE)
+        scores.merge(folder, run.folder)
     if repo := next((repo for repo in remote.repos if last_start.FILE in repo.files), None):
         last_start.restore(run, last_start.parse(repo.read(last_start.FILE)))
 

@@ -124,7 +124,7 @@ def _private_notes(
     is_due = ending or last_start.FILE not in private.files or time.time() - private.modified > NOTES_INTERVAL
     # A Start that had nothing to do leaves the repos alone.
     did_something = ending and ((status and status.owes_push) or ending.state in ("out_of_quota", "failed"))
-    return notes if privacy.WITHHELD in notes or (has_news and is_due) or did_something else {}
+    return notes if notes.keys() & {privacy.WITHHELD, privacy.SCORES} or (has_news and is_due) or did_something else {}
 
 
 def _mark(run: RunFolder, remote: Remote) -> dict[str, bytes]:

@@ -14,6 +14,7 @@ from nanogpt.store.record import PRIVATE, Record
 
 WITHHELD = "withheld.json"
 SAMPLES = "samples.jsonl"
+SCORES = "scores-with-files.json"
 
 _PUBLIC_NAME = rf"({HUB_PREFIX})?{REPO_ID}|gpt2|bpe|bytes"  # of a model or a tokenizer; a folder's is absolute
 
@@ -67,7 +68,7 @@ def divide(snapshot: Checkpoint) -> tuple[Checkpoint, Files]:
         (folder / WITHHELD).write_text(withheld.model_dump_json(indent=1), encoding="utf-8")
         taken.append(WITHHELD)
     if not public.settings.share_data:
-        scores.rename_files(folder, PRIVATE)
+        taken += [SCORES] * scores.hide_files(folder, PRIVATE, folder / SCORES)
         taken += [SAMPLES] * metrics.take_samples(folder / metrics.FILE, folder / SAMPLES)
     checkpoint.rewrite(snapshot, public)
     return Checkpoint.read(folder), named(folder, taken)

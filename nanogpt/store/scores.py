@@ -86,15 +86,20 @@ def merge(source: Path, target: Path) -> list[str]:
     return [FILE] * bool(entries)
 
 
-def rename_files(folder: Path, name: str) -> None:
-    """Call each of the user's files `name`. A dataset on the Hub, which has a slash, keeps its own."""
+def hide_files(folder: Path, name: str, original: Path) -> bool:
+    """Call each of the user's files `name`, and if there are any, keep the scores as they were in `original`."""
 
-    def renamed(entry: _Entry) -> _Entry:
-        score = entry.score if "/" in entry.score.source else entry.score.model_copy(update={"source": name})
-        return entry.model_copy(update={"score": score})
+    def hidden(entry: _Entry) -> _Entry:
+        is_on_hub = "/" in entry.score.source
+        return (
+            entry if is_on_hub else entry.model_copy(update={"score": entry.score.model_copy(update={"source": name})})
+        )
 
-    if entries := _entries(folder):
-        _write(folder, map(renamed, entries))
+    entries = _entries(folder)
+    if has_files := any(hidden(entry) != entry for entry in entries):
+        (folder / FILE).replace(original)
+        _write(folder, map(hidden, entries))
+    return has_files
 
 
 def rows(scores: Mapping[TaskName, TaskScore]) -> list[list[str]]:
