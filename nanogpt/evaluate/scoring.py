@@ -24,7 +24,7 @@ from nanogpt.model.folder import load_model
 from nanogpt.model.interface import LanguageModel
 from nanogpt.model.spec import new_settings
 from nanogpt.store.checkpoint import Checkpoint
-from nanogpt.store.record import VALIDATION_FILE
+from nanogpt.store.record import VALIDATION_FILE, Record
 from nanogpt.store.run import RunFolder
 from nanogpt.store.validation import check_validation, validation_conversations
 from nanogpt.text_files import Notify
@@ -58,7 +58,7 @@ def score_run(
 
     with tempfile.TemporaryDirectory() as folder:
         if data:
-            corpus = _corpus(data, settings, Path(folder), notify)
+            corpus = _corpus(data, checkpoint.record, Path(folder), notify)
             if corpus.source.chat:
                 return score_conversations(lambda: conversations_in(corpus.pieces()))
             segments, pieces = _segments(corpus.pieces(), tokenizer), corpus.pieces()
@@ -111,14 +111,15 @@ def _score_pretrained_chat(
     return _score_chat(chat.load().model, ChatTemplate(chat.tokenizer), conversations, settings, device, notify)
 
 
-def _corpus(name: str, settings: Settings, folder: Path, notify: Notify) -> Corpus:
+def _corpus(name: str, record: Record, folder: Path, notify: Notify) -> Corpus:
     """The run's columns of conversations are tried first, and its text column only if the source needs it."""
-    plain, own = ReadOptions(notify=notify), ReadOptions.from_settings(settings.model_dump(), notify)
+    plain = ReadOptions(notify=notify, for_assistant=record.is_chat)
+    own = ReadOptions.from_settings(record.settings.model_dump(), notify)
     first, second = (own, replace(plain, encoding=own.encoding)) if own.chat else (plain, own)
     try:
         source, _ = resolve_source(name, first, folder / "train.parquet")
     except UserError:
-        if not (own.column or own.encoding or own.chat):
+        if not (own.column or own.encoding or own.chat or own.sheet):
             raise
         source, _ = resolve_source(name, second, folder / "train.parquet")
     return Corpus(source, folder)
