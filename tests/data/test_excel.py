@@ -49,6 +49,14 @@ def test_a_sheet_is_chosen_by_its_name_or_by_its_columns(tmp_path, options, expe
     assert rows_of(book_of(Cover=COVER, Usual=USUAL, Own=OWN), tmp_path, **options) == expected[1:]
 
 
+def test_a_sheet_named_for_another_workbook_does_not_stop_one_with_a_single_sheet(tmp_path):
+    said = []
+    assert rows_of(book_of(Only=USUAL), tmp_path, sheet="Prices", notify=said.append) == USUAL[1:]
+    assert "'Only'" in said[0]
+    with pytest.raises(SheetNeeded):
+        rows_of(book_of(Only=USUAL, Prices=[]), tmp_path, sheet="Prices")
+
+
 DAY = datetime.datetime(2024, 2, 1)
 SHOWN = [  # a value, its format, what the sheet shows, and what version 0.2.0 read
     (1234.5, '"$"#,##0.00', "$1,234.50", "1234.5"),

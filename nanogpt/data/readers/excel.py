@@ -91,7 +91,10 @@ def _choose(path: Path, sheets: list[Any], reading: ReadOptions) -> Any:
     if reading.sheet:
         if found := [sheet for sheet in sheets if plain_name(sheet.title) == plain_name(reading.sheet)]:
             return found[0]
-        raise SheetNeeded(f"{path.name} has no visible sheet with data called {reading.sheet!r}.", titles)
+        problem = f"{path.name} has no visible sheet with data called {reading.sheet!r}."
+        if len(sheets) > 1 or plain_name(reading.sheet) in map(plain_name, sheets[0].parent.sheetnames):
+            raise SheetNeeded(problem, titles)
+        reading.notify(f"{problem} Its only one, {titles[0]!r}, was read.")  # the name may be for another workbook
     if len(sheets) == 1:
         return sheets[0]
     fitting = [sheet for sheet in sheets if _names_columns(_rows(path, sheet, reading), reading)]
