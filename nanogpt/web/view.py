@@ -249,6 +249,8 @@ def _figures(
     if record.stage and record.stage.val_loss is not None and record.step > record.stage.start:
         before = bits_per_byte(record.stage.val_loss, record.data.bytes_per_token)
         figures["Validation"] += f", from {before:.3f} at step {record.stage.start:,}"
+    if record.data.trained_rows and facts.val_bits_per_byte:
+        figures["Validation"] += ", on rows that it trains on"
     figures["GPU time" if app.backend.is_metered else "Time trained"] = units.duration(spent)
     if activity and activity.cap_seconds and facts.state == "running":
         used = units.duration(spent - activity.run_seconds + activity.start_seconds)

@@ -35,6 +35,12 @@ def test_the_page_shows_how_far_the_hub_is_behind(hub, token):
     assert "5 steps behind" in view(AppState(Backend()), is_authorized=True).figures
 
 
+def test_a_figure_on_rows_that_are_trained_on_says_so(tmp_path):
+    (tmp_path / "pairs.csv").write_text("question,answer\n" + "".join(f"{n}?,Yes\n" for n in range(20)))
+    assert trained("default", steps=1, context=64, data=str(tmp_path / "pairs.csv")).record.data.trained_rows
+    assert "trains on" in view(AppState(Backend()), is_authorized=True).figures
+
+
 def test_a_space_with_no_repo_warns_that_a_restart_wipes_it(monkeypatch):
     monkeypatch.setenv("SPACE_ID", "owner/space")
     assert "wipes its disk" in view(AppState(Backend()), is_authorized=True).summary
