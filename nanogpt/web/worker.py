@@ -5,6 +5,7 @@ It is started as a module because `multiprocessing`'s spawn would import app.py 
 
 import multiprocessing
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -31,7 +32,7 @@ class Worker:
         self._connection, theirs = multiprocessing.Pipe()
         with theirs:
             command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), str(IDLE_SECONDS)]
-            self.process = subprocess.Popen(command, env=env, pass_fds=[theirs.fileno()])
+            self.process = subprocess.Popen(command, env=env, pass_fds=[theirs.fileno()], process_group=0)
         self._idle_until = 0.0
 
     @property
@@ -58,7 +59,8 @@ class Worker:
             raise UserError("The process that loads the model died, perhaps out of memory. Try again.") from None
 
     def close(self) -> None:
-        self.process.kill()
+        if self.process.poll() is None:
+            os.killpg(self.process.pid, signal.SIGKILL)  # with any process that its job started
         self.process.wait()
         self._connection.close()
 

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 
 from nanogpt import UserError
 
@@ -16,6 +17,11 @@ def refuse(on_text):
 
 def die(on_text):
     os.kill(os.getpid(), signal.SIGKILL)
+
+
+def wait_for_child(on_text):
+    with subprocess.Popen(["sleep", "600"]) as child:
+        on_text(str(child.pid))
 
 
 def never_end(on_text):

@@ -1,10 +1,12 @@
+from contextlib import suppress
+
 import psutil
 import pytest
 
 from nanogpt import UserError
 from nanogpt.web import worker
 from nanogpt.web.worker import KeptWorker
-from tests.web.jobs import die, never_end, refuse, say_pid
+from tests.web.jobs import die, never_end, refuse, say_pid, wait_for_child
 from tests.web.patience import SECONDS, wait_until
 
 pytestmark = pytest.mark.slow
@@ -21,6 +23,19 @@ def kept(tmp_path, monkeypatch):
 def pid_of(kept):
     (pid,) = kept.stream(say_pid, SECONDS)
     return int(pid)
+
+
+def test_a_process_that_a_job_started_ends_with_it(kept):
+    replies = kept.stream(wait_for_child, SECONDS)
+    child = psutil.Process(int(next(replies)))
+    replies.close()
+
+    def has_ended():
+        with suppress(psutil.NoSuchProcess):
+            return child.status() == psutil.STATUS_ZOMBIE
+        return True
+
+    wait_until(has_ended)
 
 
 def test_one_process_serves_job_after_job_until_it_dies(kept):
