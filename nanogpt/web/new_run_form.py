@@ -1,5 +1,6 @@
 """What the New run tab's form asks for. It takes names on the Hub and uploads, never a path on the server."""
 
+import json
 import re
 import tempfile
 from collections.abc import Sequence
@@ -11,14 +12,13 @@ from typing import Any, NamedTuple
 from nanogpt.config.files import parse_pairs
 from nanogpt.config.settings import FINEWEB_EDU, REPO_ID, SAMPLE, Overrides, typed
 from nanogpt.data.corpus import resolve_source, resolve_uploads
+from nanogpt.data.first_rows import Question
 from nanogpt.data.readers import ReadOptions
-from nanogpt.data.readers.columns import ColumnNeeded
-from nanogpt.data.readers.conversations import ChatColumnsNeeded
-from nanogpt.data.readers.records import ChatColumns
-from nanogpt.data.source import HUB_PREFIX, Source
+from nanogpt.data.source import HUB_PREFIX
 from nanogpt.errors import UserError
 from nanogpt.hub import catalog
 from nanogpt.store import checkpoint
+from nanogpt.web.wording import LABELS
 
 SCRATCH, ASSISTANT = "A model from scratch", "An assistant"
 FINEWEB, DATASET, UPLOAD, BUILT_IN = "FineWeb-Edu", "A Hub dataset", "Your files", "Built-in sample"
@@ -30,7 +30,7 @@ MODELS = {  # all Apache-2.0, and none gated
     "Qwen2.5 0.5B": "Qwen/Qwen2.5-0.5B-Instruct",
     "SmolLM2 1.7B": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
 }
-_NO_COLUMN = "\0"  # asking for it makes a reader list the columns that there are
+PLAIN_TEXT = "That is plain text. An assistant learns from conversations, such as a table of questions and answers."
 
 
 class Form(NamedTuple):
@@ -41,9 +41,10 @@ class Form(NamedTuple):
     dataset: str | None
     files: list[str] | None
     more: str | None
+    picked: str | None  # JSON: what the user chose in the drop-downs, by setting
+    offered: str | None  # JSON: the sheets and columns that a refusal listed
     # From scratch:
     source: str
-    text_column: str | None
     open_ended: bool
     budget: str | None
     preset: str
@@ -53,9 +54,7 @@ class Form(NamedTuple):
     model: str
     other_model: str | None
     chat_source: str
-    prompt_column: str | None
-    response_column: str | None
-    system_column: str | None
+    system_prompt: str | None
 
     @property
     def is_assistant(self) -> bool:
@@ -74,24 +73,41 @@ class Form(NamedTuple):
             raise UserError("Upload one or more files under “Your files” first.")
         return sorted(map(Path, self.files), key=lambda path: path.name)
 
-    def overrides(self) -> dict[str, Any]:
+    def picks(self) -> dict[str, str]:
+        return dict(json.loads(self.picked or "{}"))
+
+    def question(self) -> Question | None:
+        """What the preview asks of the uploads, if there are any. It lets a half-typed setting pass."""
+        if not (self._chosen_source == UPLOAD and self.files):
+            return None
+        pairs: dict[str, Any] = {}
+        for line in (self.more or "").splitlines():
+            with suppress(UserError):
+                pairs |= typed(parse_pairs([line]))
+        given = _given({key: pairs.get(key) for key in (*LABELS, "encoding")})
+        inherited = _columns_of(pairs.get("init_from") or self._start_model)
+        return Question(self.uploads(), self.is_assistant, given, self.picks(), inherited)
+
+    def overrides(self, columns: Overrides) -> dict[str, Any]:
         named = {FINEWEB: FINEWEB_EDU, SMOLTALK: SMOLTALK_REPO, DATASET: (self.dataset or "").strip()}
         if self._chosen_source == DATASET and not named[DATASET]:
             raise UserError("Type the dataset's name under “Dataset”.")
-        chosen: dict[str, Any] = {"data": named.get(self._chosen_source, SAMPLE)}
+        chosen: dict[str, Any] = {"data": named.get(self._chosen_source, SAMPLE), "init_from": self._start_model}
         if self.is_assistant:
-            chosen["init_from"] = MODELS.get(self.model) or (self.other_model or "").strip()
-            if not chosen["init_from"]:
+            if not self._start_model:
                 raise UserError("Name the model to start from under “Its Hub repo or run”.")
-            columns = {f"{name}_column": getattr(self, f"{name}_column") for name in ChatColumns._fields}
+            chosen["system_prompt"] = (self.system_prompt or "").strip()
         else:
             chosen["preset"] = None if self.preset == BY_BUDGET else self.preset
             chosen |= {"open_ended": True} if self.open_ended else {"budget": (self.budget or "").strip()}
             chosen |= {"architecture": "ngram"} if self.ngram else {}
-            chosen["init_from"] = (self.origin or "").strip()
-            columns = {"text_column": self.text_column}
         pairs = parse_pairs(line for line in (self.more or "").splitlines() if line.strip())
-        return _without_paths(typed(_given(chosen) | pairs) | _given(columns))
+        return _without_paths(typed(_given(chosen) | pairs) | dict(columns))
+
+    @property
+    def _start_model(self) -> str:
+        typed_name = self.other_model if self.is_assistant else self.origin
+        return MODELS[self.model] if self.is_assistant and self.model in MODELS else (typed_name or "").strip()
 
     @property
     def _chosen_source(self) -> str:
@@ -99,26 +115,18 @@ class Form(NamedTuple):
 
 
 def require_conversations(overrides: Overrides, uploads: Sequence[Path]) -> None:
-    """An assistant's data must not pass for plain text. A table that would is asked for its columns."""
-
-    def resolved(reading: ReadOptions) -> Source:
-        with tempfile.TemporaryDirectory() as folder:
-            copy = Path(folder) / "train.parquet"
-            if uploads:
-                return resolve_uploads(uploads, reading, copy, None)[0]
-            return resolve_source(overrides["data"], reading, copy, overrides.get("split"))[0]
-
-    reading = ReadOptions.from_settings(overrides, lambda _: None)
-    with suppress(ColumnNeeded):
-        if reading.chat or resolved(reading).chat:
-            return
-    try:
-        resolved(replace(reading, chat=ChatColumns(_NO_COLUMN)))
-    except ColumnNeeded as error:
-        raise ChatColumnsNeeded("It is not clear which columns hold the conversations.", error.choices) from None
-    raise UserError(
-        "That is plain text. An assistant learns from conversations, such as a table of questions and answers."
-    )
+    """An assistant's data must not pass for plain text."""
+    reading = replace(ReadOptions.from_settings(overrides, lambda _: None), for_assistant=True)
+    if reading.chat:
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder) / "train.parquet"
+        if uploads:
+            source, _ = resolve_uploads(uploads, reading, copy, None)
+        else:
+            source, _ = resolve_source(overrides["data"], reading, copy, overrides.get("split"))
+    if not source.chat:
+        raise UserError(PLAIN_TEXT)
 
 
 def hub_name(text: str, pattern: str = REPO_ID) -> str:
@@ -131,6 +139,15 @@ def hub_name(text: str, pattern: str = REPO_ID) -> str:
 
 def _given(values: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in values.items() if value}
+
+
+def _columns_of(name: str) -> dict[str, str]:
+    """The sheet and the columns that the run of that name read, if it is on this disk."""
+    with suppress(UserError, OSError):
+        for run in checkpoint.local_runs():
+            if run.name == name and (current := checkpoint.latest(run)):
+                return _given(current.record.settings.model_dump(include={*LABELS}))
+    return {}
 
 
 def _is_run(name: str) -> bool:

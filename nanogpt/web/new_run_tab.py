@@ -11,14 +11,14 @@ from nanogpt import api, units
 from nanogpt.api import Run
 from nanogpt.config.presets import PRESETS
 from nanogpt.config.settings import Overrides
-from nanogpt.data.readers import FORMATS
-from nanogpt.data.readers.columns import ColumnNeeded
+from nanogpt.data.readers import FORMATS, RECORD_FORMATS
 from nanogpt.errors import UserError
 from nanogpt.runner import create
 from nanogpt.store import checkpoint
 from nanogpt.web import markup
 from nanogpt.web import new_run_form as f
 from nanogpt.web.access import require_authorized
+from nanogpt.web.data_preview import DataPreview, refusal
 from nanogpt.web.refresh import DIRECT, QUEUED
 from nanogpt.web.settings_table import build_settings_table
 from nanogpt.web.state import AppState
@@ -35,6 +35,8 @@ _NGRAM = (
     "so no Ollama or llama.cpp, loads only with trust_remote_code, and takes more storage."
 )
 _TAKES = "It takes " + " ".join([*FORMATS, ".zip"])
+_TAKES_CHATS = "It takes " + " ".join([*RECORD_FORMATS, ".zip"])
+_SYSTEM = "Instructions that it gets before every conversation, in training and afterwards, unless a row has its own."
 
 
 def build_new_run_tab(app: AppState, tabs: gr.Tabs, shortcuts: Mapping[str, gr.Button]) -> None:
@@ -51,11 +53,9 @@ def build_new_run_tab(app: AppState, tabs: gr.Tabs, shortcuts: Mapping[str, gr.B
     dataset = gr.Textbox(label="Dataset", placeholder="OWNER/NAME or OWNER/NAME:CONFIG", visible=False)
     with gr.Column(visible=False, elem_id="uploads") as uploading:
         files = gr.File(label=f.UPLOAD, file_count="multiple", height=170)
-        gr.HTML(markup.caption(_TAKES))
-    columns = [
-        gr.Dropdown([], label=f"Column with the {what}", interactive=True, visible=False)
-        for what in ("text", "question", "answer", "system prompt (optional)")
-    ]
+        takes = gr.HTML(markup.caption(_TAKES))
+    preview = DataPreview(files)
+    system_prompt = gr.Textbox(label="System prompt (optional)", info=_SYSTEM, lines=2, visible=False)
     with gr.Column() as from_scratch:
         open_ended = gr.Checkbox(label="Open-ended", info=_OPEN_ENDED)
         with gr.Row():
@@ -71,35 +71,23 @@ def build_new_run_tab(app: AppState, tabs: gr.Tabs, shortcuts: Mapping[str, gr.B
     with gr.Row():
         plan_button, create_button = gr.Button("Show the plan"), gr.Button("Create the run", variant="primary")
     plan = gr.HTML(elem_id="plan")
-    fields: list[Any] = [goal, name, dataset, files, more]  # in the order of `Form`
-    fields += [source, columns[0], open_ended, budget, preset, ngram, origin]
-    fields += [model, other_model, chat_source, *columns[1:]]
-    same_columns = [gr.skip()] * len(columns)
+    fields: list[Any] = [goal, name, dataset, files, more, preview.picked, preview.offered]  # in the order of `Form`
+    fields += [source, open_ended, budget, preset, ngram, origin]
+    fields += [model, other_model, chat_source, system_prompt]
 
     def read(form: f.Form) -> tuple[Run, Overrides, list[Path]]:
         run = Run(form.run_name())
         others = api.list_runs().runs  # creating it would download the Hub's run, and record the refusal there
         if checkpoint.folders(run.files) or any(other.run == run.name for other in others):
             raise UserError(f"There is a run called {run.name} already. Choose another name, or open it under Runs.")
+        columns = preview.settings(form)
         with app.working():
-            overrides, uploads = form.overrides(), form.uploads()
+            overrides, uploads = form.overrides(columns), form.uploads()
             if taken := next((each for each in others if each.hub_repo == overrides.get("hub", "")), None):
                 raise UserError(f"{taken.hub_repo} holds the run {taken.run} already. Choose another repo.")
             if form.is_assistant:
                 f.require_conversations(overrides, uploads)
         return run, overrides, uploads
-
-    def refusal(error: UserError, form: f.Form) -> tuple[Any, ...]:
-        """The message, and the updates of the columns' drop-downs."""
-        if not (isinstance(error, ColumnNeeded) and error.choices):
-            return markup.error(error), *same_columns
-        shown = gr.update(choices=error.choices, value=None, visible=True)
-        if form.is_assistant:
-            optional = shown | {"choices": [("None", ""), *error.choices], "value": ""}
-            way, updates = "Choose the question's and the answer's above.", [gr.skip(), shown, dict(shown), optional]
-        else:
-            way, updates = "Choose one under “Column with the text”.", [shown, *same_columns[1:]]
-        return markup.error(f"{error.problem} {way}"), *updates
 
     @markup.toasting
     def on_plan(profile: gr.OAuthProfile | None, *values: Any) -> tuple[Any, ...]:
@@ -112,7 +100,7 @@ def build_new_run_tab(app: AppState, tabs: gr.Tabs, shortcuts: Mapping[str, gr.B
         except UserError as error:
             return refusal(error, form)
         warnings = "".join(markup.note(for_page(notice), "warning") for notice in notices)
-        return markup.tiles(new.plan.facts()) + warnings + _preview(new), *same_columns
+        return markup.tiles(new.plan.facts()) + warnings + _preview(new), gr.skip()
 
     @markup.toasting
     def on_create(profile: gr.OAuthProfile | None, *values: Any) -> tuple[Any, ...]:
@@ -122,35 +110,33 @@ def build_new_run_tab(app: AppState, tabs: gr.Tabs, shortcuts: Mapping[str, gr.B
             app.open(run, who, overrides=overrides, uploads=uploads, must_be_new=True)
         except UserError as error:
             return *refusal(error, form), gr.skip()
-        return "", *same_columns, gr.Tabs(selected="train")
+        return "", gr.skip(), gr.Tabs(selected="train")
 
     def on_choice(goal: str, source: str, chat_source: str, model: str) -> list[Any]:
         is_assistant = goal == f.ASSISTANT
         data = chat_source if is_assistant else source
-        parts = [not is_assistant, not is_assistant, is_assistant, model == f.OTHER_MODEL]
-        return [gr.update(visible=visible) for visible in (*parts, data == f.DATASET, data == f.UPLOAD)]
+        parts = [not is_assistant, not is_assistant, is_assistant, is_assistant, model == f.OTHER_MODEL]
+        shown = [gr.update(visible=visible) for visible in (*parts, data == f.DATASET, data == f.UPLOAD)]
+        return [*shown, markup.caption(_TAKES_CHATS if is_assistant else _TAKES)]
 
-    def on_other_data() -> list[Any]:
-        return [gr.update(value=None, visible=False) for _ in columns]
-
-    choices, parts = [goal, source, chat_source, model], [source, from_scratch, for_assistant, other_model]
-    gr.on([choice.change for choice in choices], on_choice, choices, [*parts, dataset, uploading], **DIRECT)
-    data_changes = [goal.change, source.change, chat_source.change, dataset.change, files.change]
-    gr.on(data_changes, on_other_data, None, columns, **DIRECT)
+    choices = [goal, source, chat_source, model]
+    parts = [source, from_scratch, for_assistant, system_prompt, other_model, dataset, uploading, takes]
+    gr.on([choice.change for choice in choices], on_choice, choices, parts, trigger_mode="always_last", **DIRECT)
     open_ended.change(lambda is_open: gr.update(visible=not is_open), open_ended, budget, **DIRECT)
-    edits = [field.input if field in columns else field.change for field in fields]  # a refusal sets the columns
+    edits = [field.change for field in fields if field is not preview.offered]  # a refusal sets that
     gr.on(edits, None, None, plan, js="() => nanogpt.formChanged()")
     for wanted, shortcut in shortcuts.items():
         shortcut.click(lambda wanted=wanted: (wanted, gr.Tabs(selected="new")), None, [goal, tabs], **DIRECT)
     waiting = f"() => nanogpt.formSent({markup.note('Reading the data and any model…')!r})"
-    planned = plan_button.click(None, None, plan, js=waiting).then(on_plan, fields, [plan, *columns], **QUEUED)
+    planned = plan_button.click(None, None, plan, js=waiting).then(on_plan, fields, [plan, preview.offered], **QUEUED)
     created = create_button.click(None, None, plan, js=waiting).then(
-        on_create, fields, [plan, *columns, tabs], **QUEUED
+        on_create, fields, [plan, preview.offered, tabs], **QUEUED
     )
     planned.success(None, plan, plan, js="(plan) => nanogpt.planCame(plan)")
     created.success(None, plan, plan, js="(refusal) => nanogpt.createEnded(refusal)")
     for event in (planned, created):  # its error is a toast
         event.failure(None, None, plan, js="() => ''")
+    preview.follow(fields, data=[goal, source, chat_source, dataset, files], reading=[more, origin, model, other_model])
 
 
 def _preview(new: create.Draft) -> str:

@@ -70,6 +70,15 @@
       return tab && !document.getElementById(tab)?.offsetParent ? UNCHANGED : String(++refreshes);
     },
 
+    ifLatest(request, reply) {
+      const [answered, updates] = JSON.parse(reply);
+      return answered === request ? updates : updates.map(() => UNCHANGED);
+    },
+
+    pick(picked, setting, name) {
+      return name == null ? UNCHANGED : JSON.stringify({ ...JSON.parse(picked || "{}"), [setting]: name });
+    },
+
     slider(state) {
       if (!state || Date.now() < heldUntil) return UNCHANGED;
       const [value, maximum, interactive] = JSON.parse(state);

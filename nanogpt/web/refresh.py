@@ -43,3 +43,18 @@ def keep_fresh(
     if tab:
         tab.select(**again)
     return again
+
+
+def follow(show: Callable[..., Changes], parts: Sequence[Any], inputs: Sequence[Any], triggers: Sequence[Any]) -> None:
+    """Calls `show(profile, *inputs)` after each of `triggers`. The browser drops a reply that is not to the last."""
+    request, reply = gr.Textbox(visible=False), gr.Textbox(visible=False)
+
+    def answer(profile: gr.OAuthProfile | None, number: str, *values: Any) -> str:
+        shown = show(profile, *values)
+        return json.dumps([number, [shown[part] for part in parts]])
+
+    gr.on(triggers, None, None, request, js="() => nanogpt.refresh()", trigger_mode="multiple")
+    request.change(answer, [request, *inputs], reply, trigger_mode="always_last", **DIRECT)
+    reply.change(
+        None, [request, reply], list(parts), js="(...sent) => nanogpt.ifLatest(...sent)", trigger_mode="multiple"
+    )

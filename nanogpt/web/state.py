@@ -142,7 +142,7 @@ class AppState:
         with self.working():
             *events, ending = run.events(self.backend, Controls(), **request, until_step=0)
             if isinstance(ending, Ended) and ending.state == "failed":
-                raise UserError(ending.message)
+                raise ending.error if isinstance(ending.error, UserError) else UserError(ending.message)
             self.select(run)
             self.notices = [event.message for event in events if isinstance(event, Notice)]
             self.spent = SpentTime()  # the Hub's copy may have replaced a longer one

@@ -4,6 +4,13 @@ import re
 
 from nanogpt.config.settings import Settings
 
+LABELS = {  # of the drop-downs on New run, by their settings
+    "sheet": "Sheet",
+    "text_column": "Column with the text",
+    "prompt_column": "Column with the question",
+    "response_column": "Column with the answer",
+    "system_column": "Column with the system prompt",
+}
 _SPACE_TOKEN = "this app's Hugging Face token"
 _REWORDED = (
     (r": on the page, or with --keep local or --keep hub", " with the buttons below"),
@@ -28,6 +35,9 @@ _REWORDED = (
     (r" on your Space, or run: nanogpt train \S+ --until-step 0", " under Runs"),
     (r"HF_TOKEN is a token with access", f"{_SPACE_TOKEN} has access"),
     (r"set prompt_column=.*?(?=\.(?: |$))", "choose “An assistant” under New run"),
+    (r"(?<=[Ss]et )`?sheet\b`?", "“Sheet”"),
+    *((rf"`?\b{key}\b`?", f"“{label}”") for key, label in LABELS.items() if key != "sheet"),
+    (r"`?\bsystem_prompt\b`?", "“System prompt”"),
     (r"Setting budget = ", "“Budget” = "),
     (r"\binit_from\b", "“Model to fine-tune”"),
     (r"\bopen_ended\b", "“Open-ended”"),

@@ -19,9 +19,10 @@ class Page:
             patch.delenv("SPACE_ID")  # the button that signs in needs the platform
             self.app = AppState(Backend())
             self.events = [event for event in build_page(self.app).fns.values() if event.fn]
-        self.refreshes = [event for event in self.events if event.fn.__module__ == "nanogpt.web.refresh"]
+        self.refreshes = [event for event in self.events if event.fn.__name__ == "refresh"]
         self._handlers = [event.fn for event in self.events]
-        self._handlers += [inspect.getclosurevars(event.fn).nonlocals["show"] for event in self.refreshes]
+        wrappers = [fn for fn in self._handlers if fn.__module__ == "nanogpt.web.refresh"]
+        self._handlers += [inspect.getclosurevars(fn).nonlocals["show"] for fn in wrappers]
 
     def shown(self, module, *arguments):
         """What a tab's refresh would show, by each part's id or else its label."""

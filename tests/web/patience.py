@@ -13,6 +13,7 @@ LIMITS = {
     "nanogpt.web.relay.GRACE_SECONDS": SECONDS,
     "nanogpt.web.relay.RETURN_SECONDS": SECONDS,
     "nanogpt.web.state.PROBE_SECONDS": SECONDS,
+    "nanogpt.web.upload_reader.MAX_SECONDS": SECONDS,
     "nanogpt.web.playground_tab.MAX_SECONDS": SECONDS,
 }
 

@@ -31,6 +31,12 @@ def go_to(page, tab):
     page.get_by_role("tab", name=tab, exact=True).click()
 
 
+def choose(page, label, option):
+    page.get_by_label(label, exact=True).click()
+    page.get_by_role("option", name=option).click()
+    expect(page.get_by_role("option")).to_have_count(0)  # the list fades out
+
+
 def steps_box(page):
     return page.get_by_label(re.compile("number input for Steps per GPU request"))
 

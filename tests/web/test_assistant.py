@@ -11,7 +11,7 @@ from tests.loopback.space import HOSTED
 from tests.models import TEMPLATE, llama, save_model
 from tests.runs import latest
 from tests.web.patience import LIMITS, SECONDS
-from tests.web.tabs import button, download, expect_state, go_to, open_tab
+from tests.web.tabs import button, choose, download, expect_state, go_to, open_tab
 
 pytestmark = [pytest.mark.slow, pytest.mark.browser]
 
@@ -49,12 +49,11 @@ def test_from_a_spreadsheet_to_an_assistant_that_answers_and_is_taken_away(brows
     expect(page.locator(".file-preview")).to_be_visible()
     page.get_by_text("Other settings").click()
     page.get_by_label("KEY=VALUE").fill("compile=false\nlr=0.01")
-    button(page, "Show the plan").click()
-    expect(page.locator("#plan")).to_contain_text("which columns")
-    for what, column in (("question", "Frage"), ("answer", "Antwort")):
-        page.get_by_label(f"Column with the {what}").click()
-        page.get_by_role("option", name=column).click()
-        expect(page.get_by_role("option")).to_have_count(0)  # the list fades out
+    expect(page.locator("#first-rows td").nth(1)).to_have_text(ANSWER)
+    choose(page, "Column with the question", "Frage")
+    choose(page, "Column with the answer", "Antwort")
+    expect(page.locator("#learnt mark")).to_have_text(ANSWER)
+    assert page.evaluate("document.documentElement.scrollWidth <= window.innerWidth")
     button(page, "Show the plan").click()
     expect(page.locator("#plan mark")).to_have_text(f"{ANSWER}<|im_end|>")
 

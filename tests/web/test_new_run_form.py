@@ -22,9 +22,9 @@ def test_smoltalk_and_a_model_by_its_address_give_a_lora_run(hub, tmp_path):
     lines = "".join(json.dumps({"messages": messages, "source": "test"}) + "\n" for messages in chats)
     hub.add("HuggingFaceTB/smol-smoltalk", {"train.jsonl": lines.encode()}, "dataset")
     form = assistant(chat_source=f.SMOLTALK, model=f.OTHER_MODEL, other_model="https://huggingface.co/owner/base")
-    assert form.overrides().keys() == {"data", "init_from"}
-    f.require_conversations(form.overrides(), form.uploads())
-    new = draft(form.overrides(), Backend(), tmp_path / "data", print)
+    assert form.overrides({}).keys() == {"data", "init_from"}
+    f.require_conversations(form.overrides({}), form.uploads())
+    new = draft(form.overrides({}), Backend(), tmp_path / "data", print)
     assert new.record.settings.lora_rank
     assert [text for text, is_trained in new.preview if is_trained] == ["Aye<|im_end|>\n"]
 
@@ -33,7 +33,7 @@ def test_a_table_that_could_pass_for_text_is_asked_for_its_columns(tmp_path):
     (tmp_path / "pairs.csv").write_text("text,reaction\n" + "".join(f"Is {n} fine?,Aye\n" for n in range(40)))
     form = assistant(files=[str(tmp_path / "pairs.csv")])
     with pytest.raises(ColumnNeeded) as raised:
-        f.require_conversations(form.overrides(), form.uploads())
+        f.require_conversations(form.overrides({}), form.uploads())
     assert list(raised.value.choices) == ["text", "reaction"]
 
 
@@ -41,4 +41,4 @@ def test_plain_text_makes_no_assistant(tmp_path):
     (tmp_path / "notes.txt").write_text("Some plain words. " * 500)
     form = assistant(files=[str(tmp_path / "notes.txt")])
     with pytest.raises(UserError, match="plain text"):
-        f.require_conversations(form.overrides(), form.uploads())
+        f.require_conversations(form.overrides({}), form.uploads())

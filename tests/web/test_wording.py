@@ -6,7 +6,7 @@ import pytest
 from nanogpt.web.wording import for_page
 from tests.runs import ROOT
 
-TERMINAL_WORDS = re.compile(r"(?<![\w-])--[a-z]|NANOGPT_|HF_TOKEN|`nanogpt ")
+TERMINAL_WORDS = re.compile(r"(?<![\w-])--[a-z]|NANOGPT_|HF_TOKEN|`nanogpt |\b(text|prompt|response|system)_column\b")
 
 
 def sentences_in(file):
