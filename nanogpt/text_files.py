@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from nanogpt.errors import UserError
 from nanogpt.unpacking import open_bytes
 
 _BLOCK = 2**20
+_OTHER_SCRIPT = re.compile(rb"[\xc0-\xff]{5}")  # no word in Windows-1252 has so many accented letters in a row
 
 Notify = Callable[[str], None]
 
@@ -49,7 +51,7 @@ def _encoding_of(path: Path, named: str | None) -> str:
         block = next((each for each in blocks if not each.isascii() or b"\0" in each), b"")
     end = next((n for n in range(_BLOCK, 0, -4) if block[n - 2 : n].isascii()), _BLOCK)  # not inside a character
     unicode = ["utf_8", "utf_16", "utf_32"] + ["utf_16_le", "utf_16_be"] * (b"\0" in block)
-    for allowed in [unicode] if named else [unicode, ["cp1252"]]:
+    for allowed in [unicode] if named or _OTHER_SCRIPT.search(block) else [unicode, ["cp1252"]]:
         if block and (best := from_bytes(block[:end], cp_isolation=allowed, preemptive_behaviour=False).best()):
             return best.encoding
     name = codecs.lookup(named or "utf-8").name

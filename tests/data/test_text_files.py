@@ -41,6 +41,11 @@ def test_a_late_first_accent_is_read_rightly(tmp_path, last, saved_as, named):
     assert documents(tmp_path, "a.txt", text.encode(saved_as), encoding=named)[0][-99:] == text[-99:]
 
 
+def test_a_late_line_in_an_unknown_code_page_is_refused(tmp_path):
+    with pytest.raises(UserError, match="line 200001"):
+        documents(tmp_path, "a.txt", ("Plain words.\n" * 200_000 + RUSSIAN).encode("cp1251"))
+
+
 def test_windows_1252_is_never_assumed_in_silence(tmp_path):
     said = []
     assert documents(tmp_path, "a.txt", GERMAN.encode("cp1252"), notify=said.append) == [GERMAN]
