@@ -37,6 +37,12 @@ def test_a_table_that_could_pass_for_text_is_asked_for_its_columns(tmp_path):
     assert list(raised.value.choices) == ["text", "reaction"]
 
 
+def test_the_system_prompt_is_an_assistants_alone():
+    form = assistant(system_prompt=" Be brief.\n")
+    assert form.overrides({})["system_prompt"] == "Be brief."
+    assert "system_prompt" not in form._replace(goal=f.SCRATCH).overrides({})
+
+
 def test_plain_text_makes_no_assistant(tmp_path):
     (tmp_path / "notes.txt").write_text("Some plain words. " * 500)
     form = assistant(files=[str(tmp_path / "notes.txt")])
