@@ -35,6 +35,7 @@ _REWORDED = (
     (r" on your Space, or run: nanogpt train \S+ --until-step 0", " under Runs"),
     (r"HF_TOKEN is a token with access", f"{_SPACE_TOKEN} has access"),
     (r"set prompt_column=.*?(?=\.(?: |$))", "choose “An assistant” under New run"),
+    (r"name one of its cells as text_column or prompt_column", "give its columns such names"),
     (r"(?<=[Ss]et )`?sheet\b`?", "“Sheet”"),
     *((rf"`?\b{key}\b`?", f"“{label}”") for key, label in LABELS.items() if key != "sheet"),
     (r"`?\bsystem_prompt\b`?", "“System prompt”"),
