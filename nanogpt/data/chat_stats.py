@@ -39,27 +39,26 @@ class ChatStats:
         self.total = round(stats.scale * len(pieces))  # to train on
 
     @cached_property
-    def _whole(self) -> list[Rendered | None]:
-        """None for one that is over `_MEASURED_TOKENS`."""
-        fitted = (self.template.render_within(messages, _MEASURED_TOKENS) for messages in self.conversations)
-        return [None if is_cut else rendered for rendered, is_cut in fitted]
+    def _fitted(self) -> list[tuple[Rendered | None, bool]]:
+        return [self.template.render_within(messages, _MEASURED_TOKENS) for messages in self.conversations]
 
     def lengths(self) -> list[int]:
-        """In tokens, up to one more than `_MEASURED_TOKENS`."""
-        return [len(each.ids) if each else _MEASURED_TOKENS + 1 for each in self._whole]
+        """In tokens, up to one more than `_MEASURED_TOKENS`. One that is not trained on has none."""
+        return [_MEASURED_TOKENS + 1 if is_cut else len(each.ids) if each else 0 for each, is_cut in self._fitted]
 
     def fit(self, context: int) -> tuple[int, list[str]]:
         """The rows in an epoch, and a notice of the conversations that are too long."""
         row = context + 1
-        whole = {n: each for n, each in enumerate(self._whole) if each and len(each.ids) <= row}
+        whole = {n: each for n, (each, cut) in enumerate(self._fitted) if each and not cut and len(each.ids) <= row}
         fitter = Fitter(self.template, row, seen=len(whole))
         kept = [*whole.values(), *fitter.fit(each for n, each in enumerate(self.conversations) if n not in whole)]
+        if fitter.untrained == fitter.seen:
+            raise UserError(" ".join(fitter.notices("conversations")))
         if not kept:
+            shortest = min(filter(None, self.lengths()))
             raise UserError(
                 f"No conversation fits the context of {context:,} tokens: the shortest has at least "
-                f"{max(row + 1, min(self.lengths())):,}, with any system prompt. Raise context, or shorten them."
+                f"{max(row + 1, shortest):,}, with any system prompt. Raise context, or shorten them."
             )
-        if not any(each.is_label.any() for each in kept):
-            raise UserError("The model's chat template leaves the answers out. Choose another model.")
         which = "conversations" if fitter.seen == self.total else f"conversations sampled from about {self.total:,}"
         return round(len(pack(shuffled(kept, 0), row)) * self.total / fitter.seen), list(fitter.notices(which))

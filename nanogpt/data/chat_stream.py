@@ -21,19 +21,25 @@ def conversations_in(pieces: Iterable[Piece]) -> Iterator[list[Message]]:
 
 @dataclass
 class Fitter:
-    """Renders conversations to at most `row` tokens, and counts those that were longer."""
+    """Renders conversations to at most `row` tokens, and counts those that were longer or teach nothing."""
 
     template: ChatTemplate
     row: int
     seen: int = 0
     cut: int = 0
     left_out: int = 0
+    untrained: int = 0
+    first_untrained: str = ""  # its first question
 
     def fit(self, conversations: Iterable[list[Message]]) -> Iterator[Rendered]:
         for messages in conversations:
             rendered, is_long = self.template.render_within(messages, self.row)
             self.seen += 1
-            if rendered is None:
+            if rendered is None and not is_long:
+                self.untrained += 1
+                question = next((message["content"] for message in messages if message["role"] == "user"), "")
+                self.first_untrained = self.first_untrained or question[:60]
+            elif rendered is None:
                 self.left_out += 1
             else:
                 self.cut += is_long
@@ -45,6 +51,12 @@ class Fitter:
             yield (
                 f"Of {self.seen:,} {which}, {' and '.join(parts)}, for being longer than the context of "
                 f"{self.row - 1:,} tokens. A larger `context` keeps more."
+            )
+        if self.untrained:
+            yield (
+                f"Of {self.seen:,} {which}, {self.untrained:,} {'is' if self.untrained == 1 else 'are'} left out for "
+                f"having no token to train on, such as the one that asks {self.first_untrained!r}. Either every "
+                "answer has a weight of 0, or the model's chat template leaves the answers out."
             )
 
 

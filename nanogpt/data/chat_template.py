@@ -9,16 +9,19 @@ import itertools
 import json
 import re
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import date
 from typing import NamedTuple
 
 import numpy as np
 import tokenizers
 
+from nanogpt.data import thoughts
+from nanogpt.data.readers.records import RULES
 from nanogpt.data.readers.records import Message as Message
 from nanogpt.data.sandbox import Template
 from nanogpt.data.tokenizer import Tokenizer, Tokens
+from nanogpt.data.turns import ALIAS, SPECIAL, Turns, as_parts
 from nanogpt.errors import UserError
 
 TURN_TOKENS = ("<|im_start|>", "<|im_end|>")
@@ -29,9 +32,14 @@ PLAIN_TEMPLATE = (
 TEMPLATE_DATE = date(2025, 1, 1)  # some templates print today's date, and a run's tokens must not change overnight
 
 # Unicode sets these noncharacters aside for a program's own use.
-_OTHER_START, _ANSWER_START, _ANSWER_END, _ESCAPE, _ALIAS = _MARKERS = "\ufdd0\ufdd1\ufdd2\ufdd3\ufdd4"
-_MARKER = re.compile(f"[{_MARKERS}]")
-_DROPPED = re.compile(f"[{_OTHER_START}-{_ESCAPE}]")
+_OTHER_START, _ANSWER_START, _ANSWER_END, _ESCAPE, _THOUGHT = _MARKERS = "\ufdd0\ufdd1\ufdd2\ufdd3\ufdd5"
+_DROPPED = re.compile(f"[{_MARKERS}]")
+_RESERVED = re.compile(f"[{_MARKERS}{ALIAS}]")
+_NOT_A_START = f"[^{_OTHER_START}{_THOUGHT}{_ANSWER_START}{_ANSWER_END}]*"
+_ANSWER = re.compile(  # with the text since the last message began or ended, and up to the next
+    f"(?:^|(?<=[{_OTHER_START}{_THOUGHT}{_ANSWER_END}]))(?P<before>{_NOT_A_START})(?P<thought>{_THOUGHT}{_NOT_A_START})?"
+    f"(?P<answer>{_ANSWER_START}{_NOT_A_START}{_ANSWER_END})(?=(?P<after>{_NOT_A_START}))"
+)
 _STRIPPED = re.compile(r"(\s*)(.*\S|)(\s*)", re.DOTALL)
 
 
@@ -47,13 +55,14 @@ class Segment(NamedTuple):
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, rules: int = RULES) -> None:
+        """A run that was stored under earlier `rules` keeps the tokens and labels that they gave."""
         if tokenizer.chat_template is None:
             raise UserError("This model has no chat template. Train it on conversations first, or use `sample`.")
-        self.tokenizer = tokenizer
+        self.tokenizer, self._is_old = tokenizer, rules < 3
         config = json.loads(tokenizer.files["tokenizer_config.json"])
         tokens = {key: value for key, value in config.items() if key.endswith("_token") and value}
-        self._template = Template(tokenizer.chat_template, tokens | {"strftime_now": TEMPLATE_DATE.strftime})
+        self._template = Template(tokenizer.chat_template, tokens | {"strftime_now": strftime_now})
 
         # The encoder reads special tokens as plain text. Those that the template wrote are first replaced by aliases.
         self._encoder = tokenizers.Tokenizer.from_buffer(tokenizer.files["tokenizer.json"])
@@ -61,7 +70,7 @@ class ChatTemplate:
         self._encoder.no_padding()
         self._encoder.encode_special_tokens = True
         special = {id: token for id, token in self._encoder.get_added_tokens_decoder().items() if token.special}
-        self._aliases = {token.content: f"{_ALIAS}{id}{_ALIAS}" for id, token in special.items()}
+        self._aliases = {token.content: f"{ALIAS}{id}{ALIAS}" for id, token in special.items()}
         self._encoder.add_tokens(
             [
                 tokenizers.AddedToken(self._aliases[t.content], lstrip=t.lstrip, rstrip=t.rstrip, normalized=False)
@@ -70,7 +79,27 @@ class ChatTemplate:
         )
         self._real_ids = {self._encoder.token_to_id(self._aliases[t.content]): id for id, t in special.items()}
         self._special = re.compile("|".join(map(re.escape, sorted(self._aliases, key=len, reverse=True))))
-        self._end_of_turn = re.compile(f"[^{_OTHER_START}{_ANSWER_START}{_ALIAS}]*(?:{_ALIAS}\\d+{_ALIAS}\\s*)?")
+        self.special_ids = set(special)
+        self._tokens = {alias: token for token, alias in self._aliases.items()}
+        self._close = self._with_aliases(thoughts.CLOSE)
+        self._eos = self._aliases.get(config["eos_token"], config["eos_token"])
+
+    @functools.cached_property
+    def turns(self) -> Turns:
+        return Turns.of(self._aliased, self._eos)
+
+    @functools.cached_property
+    def _doubles_thoughts(self) -> bool:
+        """Whether the template would put an empty thought of its own before one that is typed in think tags."""
+        if not (self.turns.thought_key and self._close in self.turns.lead):
+            return False
+        messages = [{"role": "user", "content": "?"}, {"role": "assistant", "content": thoughts.inline("?", "!")}]
+        return self._aliased(messages, False).rpartition(self.turns.header)[2].count(self._close) > 1
+
+    @property
+    def is_open(self) -> bool:
+        """Whether the generation prompt ends inside a thought."""
+        return thoughts.opens_thought(self.spelled(self.turns.opening))
 
     def render(self, messages: Sequence[Message]) -> Rendered:
         """The assistant's tokens run from the end of the generation prompt through the end of its turn."""
@@ -82,24 +111,29 @@ class ChatTemplate:
         for start, end in spans:
             is_label |= (ends > start) & (starts < end)
         is_label[:1] = False  # nothing predicts the first token
-        size = sum(len(message["content"].encode()) for message in messages if message["role"] == "assistant")
+        size = sum(len(message["content"].encode()) for message in filter(_is_target, messages))
+        if not self._is_old:  # with the thoughts that the template kept, and no others
+            trained = "".join(text[start:end] for start, end in spans)
+            answers = (message for message in messages if _is_target(message))
+            texts = ((thoughts.thought_of(each), thoughts.split_thought(each["content"])[1]) for each in answers)
+            size = sum(len((thought * (thought in trained) + answer).encode()) for thought, answer in texts)
         return Rendered(np.array(self._ids(encoding), np.uint32), is_label, size)
 
     def segments(self, messages: Sequence[Message]) -> list[Segment]:
         """The rendered text, in the parts that are trained on and those between them."""
         text, spans = self._text_and_spans(messages)
-        tokens = {alias: token for token, alias in self._aliases.items()}
         edges = [0, *itertools.chain.from_iterable(spans), len(text)]
-        parts = (
-            re.sub(f"{_ALIAS}\\d+{_ALIAS}", lambda m: tokens[m[0]], text[a:b]) for a, b in itertools.pairwise(edges)
-        )
+        parts = (self.spelled(text[start:end]) for start, end in itertools.pairwise(edges))
         return [Segment(part, index % 2 == 1) for index, part in enumerate(parts) if part]
 
     def render_within(self, messages: Sequence[Message], max_tokens: int) -> tuple[Rendered | None, bool]:
-        """The most turns that end with an answer and fit, if any do, and whether answers were lost."""
+        """The most turns that end with an answer and fit, and whether answers were lost for lack of room.
+
+        There is no rendering if no answer fits, or if no token would be trained on.
+        """
         ends = _answer_ends(within_reach(messages, max_tokens))
         if not ends:
-            return None, True
+            return None, bool(_answer_ends(messages))
         first = functools.cache(lambda answers: self.render(messages[: ends[answers - 1]]))
 
         def fits(answers: int) -> bool:
@@ -119,7 +153,8 @@ class ChatTemplate:
             count -= 1
         while fits(count + 1):
             count += 1
-        return first(count) if count else None, count < len(_answer_ends(messages))
+        is_kept = count and (self._is_old or first(count).is_label.any())
+        return first(count) if is_kept else None, count < len(_answer_ends(messages))
 
     def prompt(self, messages: Sequence[Message]) -> list[int]:
         """The ids that the assistant's next answer follows."""
@@ -127,42 +162,89 @@ class ChatTemplate:
         return self._ids(self._encoder.encode(text, add_special_tokens=False))
 
     def stop_ids(self) -> set[int]:
-        """The tokenizer's own, and the special token that ends an answer."""
-        ids, is_label, _ = self.render([{"role": "user", "content": "?"}, {"role": "assistant", "content": "!"}])
-        ends = [int(id) for id in ids[is_label] if id in self._real_ids.values()]
-        return self.tokenizer.stop_ids | set(ends[-1:])
+        """The tokenizer's own, and the special tokens that end an answer but not a thought."""
+        ends = {alias for ending in self.turns.endings for alias in SPECIAL.findall(ending)[-1:]}
+        ends -= set(SPECIAL.findall(self.turns.after_thought))
+        return self.tokenizer.stop_ids | {int(alias.strip(ALIAS)) for alias in ends}
+
+    def spelled(self, text: str) -> str:
+        """With special tokens in place of their aliases."""
+        return SPECIAL.sub(lambda match: self._tokens[match[0]], text)
 
     def _text_and_spans(self, messages: Sequence[Message]) -> tuple[str, list[tuple[int, int]]]:
-        marked = self._text(messages, add_generation_prompt=False)
-        text, spans = _plain(marked), self._answer_spans(marked)
-        if spans and messages[-1]["role"] == "assistant" and len(messages) > 1:
-            prompt = _plain(self._text(messages[:-1], add_generation_prompt=True))
-            if text.startswith(prompt):  # a template may put more before the answer, such as an empty thought
-                spans[-1] = (len(prompt), spans[-1][1])
+        """The text without its markers, and the parts of it that are trained on."""
+        marked, prompt = self._text(messages, add_generation_prompt=False), ""
+        if len(messages) > 1 and _is_target(messages[-1]):
+            prompt = self._text(messages[:-1], add_generation_prompt=True)
+            marked = marked if self._is_old else self._with_whole_answer(marked, prompt, messages[-1])
+        markers = [match.start() for match in _DROPPED.finditer(marked)]
+        found = _old_spans(marked) if self._is_old else self._answer_spans(marked)
+        spans = [(start - bisect_left(markers, start), end - bisect_left(markers, end)) for start, end in found]
+        text, prompt = _plain(marked), _plain(prompt)
+        if spans and prompt and text.startswith(prompt) and (self._is_old or spans[-1][1] > len(prompt)):
+            spans[-1] = (len(prompt), spans[-1][1])  # exact, even if the generation prompt depends on the messages
         return text, spans
 
+    def _answer_spans(self, marked: str) -> Iterator[tuple[int, int]]:
+        for match in _ANSWER.finditer(marked):
+            ending = self.turns.ending_length(match["after"], is_last=match.end("after") == len(marked))
+            yield match.start() + self.turns.answer_start(match["before"]), match.end() + ending
+
+    def _with_whole_answer(self, marked: str, prompt: str, answer: Message) -> str:
+        """The last answer as the model is to write it. A template shows it as history, which may have less."""
+        if (start := marked.rfind(_ANSWER_START)) < 0:
+            return marked
+        before, thought = marked[:start], self._marked_text(thoughts.thought_of(answer), _THOUGHT)
+        opening, lead = self.turns.opening, self.turns.lead
+        if thought and before.rfind(_THOUGHT) <= before.rfind(_OTHER_START):  # the template dropped it
+            tags = thoughts.inline(thought, "").removeprefix(f"{thoughts.OPEN}\n" * self.is_open)
+            before = prompt.removesuffix(self._close) + self._with_aliases(tags)
+        elif opening.startswith(lead) and not self.is_open and not before.startswith(prompt):
+            head = prompt.removesuffix(opening.removeprefix(lead))  # only the generation prompt has an empty thought
+            if before.startswith(head) and not (self.turns.thought_key and answer.get("reasoning_content")):
+                before = prompt + before.removeprefix(head)
+        return before + marked[start:] + self.turns.missing_end
+
     def _text(self, messages: Sequence[Message], *, add_generation_prompt: bool) -> str:
-        text = self._template.render(list(map(self._marked, messages)), add_generation_prompt=add_generation_prompt)
+        return self._aliased(list(map(self._marked, messages)), add_generation_prompt)
+
+    def _aliased(self, messages: Sequence[Message], add_generation_prompt: bool) -> str:
+        return self._with_aliases(self._template.render(messages, add_generation_prompt=add_generation_prompt))
+
+    def _with_aliases(self, text: str) -> str:
         return self._special.sub(lambda match: self._aliases[match[0]], text)
 
     def _marked(self, message: Message) -> Message:
-        """The markers go inside any white space, which the template may trim."""
-        content = self._special.sub(lambda match: _ESCAPE.join(match[0]), _MARKER.sub("", message["content"]))
-        before, text, after = _STRIPPED.fullmatch(content).groups()  # type: ignore[union-attr]
-        if message["role"] == "assistant":
-            return message | {"content": f"{before}{_ANSWER_START}{text}{_ANSWER_END}{after}"}
-        return message | {"content": f"{before}{_OTHER_START * bool(text)}{text}{after}"}
+        """As the template is to read it: a thought goes under the template's own key, or else in think tags."""
+        role, content, is_target = message["role"], message["content"], _is_target(message)
+        marks = (_ANSWER_START, _ANSWER_END) if is_target else (_OTHER_START, "")
+        if self._is_old:
+            return message | {"content": self._marked_text(content, *marks)}
+        typed, answer = thoughts.split_thought(content) if role == "assistant" else ("", content)
+        mark = _THOUGHT if is_target else _OTHER_START
+        thought, text = self._marked_text(thoughts.thought_of(message), mark), self._marked_text(answer, *marks)
+        fields = {}
+        if thought and not (message.get("reasoning_content") or self._doubles_thoughts):  # it stays as it was typed
+            head, _, tail = content.removesuffix(answer).partition(f"{thoughts.OPEN}{typed}{thoughts.CLOSE}")
+            text = f"{head}{thoughts.OPEN}{self._marked_text(typed, mark)}{thoughts.CLOSE}{tail}{text}"
+        elif thought and self.turns.thought_key:
+            fields[self.turns.thought_key] = thought
+        elif thought:
+            text = thoughts.inline(thought, text)
+        return {"role": role, "content": as_parts(text) if self.turns.takes_parts else text, **fields}
 
-    def _answer_spans(self, marked: str) -> list[tuple[int, int]]:
-        """In the text without its markers. An answer whose start the template dropped is not trained on."""
-        spans, markers = [], [match.start() for match in _DROPPED.finditer(marked)]
-        for answer in re.finditer(f"{_ANSWER_START}[^{_ANSWER_START}{_ANSWER_END}]*{_ANSWER_END}", marked):
-            end = self._end_of_turn.match(marked, answer.end()).end()  # type: ignore[union-attr]
-            spans.append((answer.start() - bisect_left(markers, answer.start()), end - bisect_left(markers, end)))
-        return spans
+    def _marked_text(self, content: str, start: str, end: str = "") -> str:
+        """The markers go inside any white space, which the template may trim."""
+        content = self._special.sub(lambda match: _ESCAPE.join(match[0]), _RESERVED.sub("", content))
+        before, text, after = _STRIPPED.fullmatch(content).groups()  # type: ignore[union-attr]
+        return f"{before}{start}{text}{end}{after}" if text or end else content
 
     def _ids(self, encoding: tokenizers.Encoding) -> list[int]:
         return [self._real_ids.get(id, id) for id in encoding.ids]
+
+
+def strftime_now(format: str) -> str:
+    return TEMPLATE_DATE.strftime(format)
 
 
 def most_characters(max_tokens: int) -> int:
@@ -177,8 +259,19 @@ def within_reach(messages: Sequence[Message], max_tokens: int) -> Sequence[Messa
     return first[: bisect_left(sizes, most_characters(max_tokens))]
 
 
+def _is_target(message: Message) -> bool:
+    return message["role"] == "assistant" and message.get("weight") != 0
+
+
 def _answer_ends(messages: Sequence[Message]) -> list[int]:
-    return [end for end, message in enumerate(messages, 1) if message["role"] == "assistant"]
+    return [end for end, message in enumerate(messages, 1) if _is_target(message)]
+
+
+def _old_spans(marked: str) -> Iterator[tuple[int, int]]:
+    """Under rules 2: each answer whose start the template kept, through the next special token."""
+    end_of_turn = f"[^{_OTHER_START}{_ANSWER_START}{ALIAS}]*(?:{SPECIAL.pattern}\\s*)?"
+    answer = f"{_ANSWER_START}[^{_ANSWER_START}{_ANSWER_END}]*{_ANSWER_END}"
+    return (match.span() for match in re.finditer(answer + end_of_turn, marked))
 
 
 def with_plain_template(tokenizer: Tokenizer) -> Tokenizer:

@@ -41,7 +41,7 @@ class _Budget:
     """Grows with the conversation. Some templates go through all the messages again for each one."""
 
     def __init__(self, messages: Sequence[Message]) -> None:
-        count, size = len(messages), sum(len(message["content"]) for message in messages)
+        count, size = len(messages), sum(len(str(value)) for message in messages for value in message.values())
         self.steps = min(MAX_STEPS, 50_000 + 1000 * count + 50 * count**2 + 10 * size)
         self.longest = 100_000 + 1000 * count + 10 * size  # of any one value, and of the result
         self.characters = 100 * size + min(2**28, 100 * self.longest + 10 * count * size)  # of all values together
@@ -179,7 +179,7 @@ class Template:
         except RecursionError:
             raise TemplateRunaway("calls itself without end") from None
         except Exception as error:  # a template is a program, and can fail in any way
-            start = "".join(filter(str.isprintable, messages[0]["content"][:60])) if messages else ""
+            start = "".join(filter(str.isprintable, str(messages[0]["content"])[:60])) if messages else ""
             raise TemplateRefusal(f"The model's chat template refuses the conversation {start!r}: {error}") from None
         _budget.get().spend(len(text))
         return text

@@ -24,6 +24,7 @@ from nanogpt.model.folder import load_model
 from nanogpt.model.interface import LanguageModel
 from nanogpt.model.spec import new_settings
 from nanogpt.store.checkpoint import Checkpoint
+from nanogpt.store.prompting import chat_template_for
 from nanogpt.store.record import VALIDATION_FILE, Record
 from nanogpt.store.run import RunFolder
 from nanogpt.store.validation import check_validation, validation_conversations
@@ -50,7 +51,10 @@ def score_run(
     target = hardware.pick(device or "auto")
 
     def score_conversations(conversations: Callable[[], Iterable[list[Message]]]) -> tuple[Score, Score | None]:
-        template, model = ChatTemplate(tokenizer), load_model(checkpoint.model_folder(best=best))
+        template, model = (
+            chat_template_for(checkpoint.record, tokenizer),
+            load_model(checkpoint.model_folder(best=best)),
+        )
         ours = _score_chat(model, template, conversations(), settings, target, notify)
         if pretrained is None:
             return ours, None

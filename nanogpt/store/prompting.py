@@ -10,7 +10,7 @@ from nanogpt.store.record import PRIVATE, Record
 
 def chat_template_for(record: Record, tokenizer: Tokenizer) -> ChatTemplate:
     """The one that renders the run's conversations for training."""
-    return ChatTemplate(with_system_prompt(tokenizer, system_prompt_of(record)))
+    return ChatTemplate(with_system_prompt(tokenizer, system_prompt_of(record)), record.data.train.rules)
 
 
 def system_prompt_of(record: Record) -> str | None:

@@ -8,8 +8,10 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from nanogpt.data.chat_stream import Fitter
 from nanogpt.data.chat_template import ChatTemplate, Rendered, with_plain_template
 from nanogpt.data.packing import pack
+from nanogpt.data.thoughts import without_empty_thought
 from nanogpt.data.tokenizer import byte_tokenizer, hf_tokenizer, trained_tokenizer
 from nanogpt.errors import UserError
 from nanogpt.packed import FIRST, ID_MASK, LABEL
@@ -89,6 +91,40 @@ def test_a_long_conversation_is_cut_at_a_turn_or_left_out():
     ):
         rendered, was_cut = template.render_within(messages, limit)
         assert (rendered and rendered.ids.tolist(), was_cut) == (expected, is_cut)
+
+
+def test_a_conversation_with_no_trained_token_is_left_out_counted_and_named():
+    fitter = Fitter(ChatTemplate(with_plain_template(byte_tokenizer())), 100)
+    good, bad = conversation("Why?", "So."), conversation("Two and two?", "Five.")
+    bad[-1]["weight"] = 0
+    assert [each.label_bytes for each in fitter.fit([good, bad, good + bad])] == [3, 3]
+    assert (fitter.untrained, fitter.left_out, fitter.cut) == (1, 0, 0)
+    assert "Two and two?" in "".join(fitter.notices("conversations"))
+
+
+def test_a_template_that_ends_no_turn_is_taught_to_stop_at_the_end_of_the_text():
+    source = (
+        "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}{{ 'assistant:' * add_generation_prompt }}"
+    )
+    template = ChatTemplate(byte_tokenizer().with_chat_template(source))
+    segments = template.segments(conversation("a", "b", "c", "d"))
+    assert [text for text, is_trained in segments if is_trained] == [" b\n", " d\n<|endoftext|>"]
+
+
+@pytest.mark.parametrize(
+    ("written", "is_open", "shown"),
+    [
+        ("<think>\n\n</think>\n\nRed.", False, "Red."),
+        ("\n</think>\n\nRed.", True, "Red."),
+        ("Hm.</think>Red.", True, "<think>\nHm.</think>Red."),
+        ("<think>\nHm.\n</think>\nRed.", False, "<think>\nHm.\n</think>\nRed."),
+        ("<think>\n", False, ""),
+        (" <th> is a tag", False, " <th> is a tag"),
+    ],
+)
+def test_a_reply_shows_a_thought_unless_it_is_empty(written, is_open, shown):
+    for pieces in ([written], list(written)):
+        assert "".join(without_empty_thought(pieces, is_open=is_open)) == shown
 
 
 @given(st.lists(st.integers(2, 40), max_size=300))

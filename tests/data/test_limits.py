@@ -68,15 +68,16 @@ def test_finding_the_cut_takes_a_few_renderings_however_many_turns_fit():
 
 
 @pytest.mark.parametrize("thoughts", [{}, {0: 900}, {3: 300, 39: 300}, dict.fromkeys(range(40), 20)])
-def test_a_cut_is_before_the_first_turn_that_does_not_fit_even_if_thoughts_are_dropped(thoughts):
+def test_a_cut_is_before_a_turn_that_does_not_fit_even_if_thoughts_are_dropped(thoughts):
     template = CountingTemplate("qwen3")
     answers = [f"<think>\n{'h' * thoughts[n]}\n</think>\n\nSo." if n in thoughts else "So." for n in range(40)]
     messages = chat(*(text for answer in answers for text in ("Why?", answer)))
     lengths = [len(template.render(messages[:end]).ids) for end in range(2, 81, 2)]
     for limit in (lengths[5], lengths[5] - 1, lengths[31], lengths[35] + 1, lengths[-1]):
-        count = 40 if lengths[-1] <= limit else next(n for n, length in enumerate(lengths) if length > limit)
         rendered, is_cut = template.render_within(messages, limit)
-        assert (rendered and len(rendered.ids), is_cut) == (lengths[count - 1] if count else None, count < 40)
+        count = lengths.index(len(rendered.ids)) + 1 if rendered else 0
+        assert is_cut == (count < 40) == (lengths[-1] > limit)
+        assert (not rendered or len(rendered.ids) <= limit) and (not is_cut or lengths[count] > limit)
 
 
 def test_a_chat_forgets_or_refuses_a_huge_message_without_rendering_it():
