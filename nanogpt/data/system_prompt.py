@@ -24,5 +24,4 @@ def with_system_prompt(tokenizer: Tokenizer, prompt: str | None) -> Tokenizer:
         return tokenizer
     message = json.dumps({"role": "system", "content": prompt}, ensure_ascii=False)  # JSON's escapes are Jinja's too
     default = f"{{% if messages[0]['role'] != 'system' %}}{{% set messages = [{message}] + messages %}}{{% endif %}}"
-    config = json.loads(tokenizer.files[CONFIG]) | {"chat_template": default + tokenizer.chat_template}
-    return Tokenizer(tokenizer.files | {CONFIG: json.dumps(config, indent=2).encode()}, tokenizer.stop_ids)
+    return tokenizer.with_chat_template(default + tokenizer.chat_template)

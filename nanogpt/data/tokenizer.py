@@ -81,6 +81,10 @@ class Tokenizer:
             return next((named["template"] for named in template if named["name"] == "default"), None)
         return template
 
+    def with_chat_template(self, source: str) -> Self:
+        config = json.dumps(self._config | {"chat_template": source}, indent=2).encode()
+        return type(self)(self.files | {"tokenizer_config.json": config}, self.stop_ids)
+
     @classmethod
     def load(cls, folder: Path) -> Self:
         """With the further ids that a model in the same folder stops at."""
@@ -170,13 +174,15 @@ def trained_tokenizer(texts: Iterable[str], size: int) -> Tokenizer:
     return _byte_level(tokenizer.model, ranked=False)
 
 
-def hf_tokenizer(name: str) -> Tokenizer:
+def hf_tokenizer(name: str, revision: str | None = None) -> Tokenizer:
     """The tokenizer of a Hub model or a local folder, with its chat template and special tokens."""
     from transformers import AutoTokenizer
 
     try:
         with hub_errors(f"the tokenizer of {name}"):
-            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False, **{_SEAMLESS: True})
+            tokenizer = AutoTokenizer.from_pretrained(
+                name, revision=revision, trust_remote_code=False, **{_SEAMLESS: True}
+            )
     except (OSError, ValueError) as error:
         raise UserError(f"{name} has no tokenizer that loads without remote code: {error}") from None
     if tokenizer.eos_token is None:

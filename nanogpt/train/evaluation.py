@@ -14,6 +14,7 @@ from nanogpt.config.settings import Precision
 from nanogpt.data.chat_template import ChatTemplate, Rendered
 from nanogpt.data.packing import pack
 from nanogpt.data.readers.records import Message
+from nanogpt.data.thoughts import without_empty_thought
 from nanogpt.data.tokenizer import Tokenizer, Tokens
 from nanogpt.errors import UserError
 from nanogpt.model.batch import IGNORED, Batch
@@ -63,7 +64,7 @@ def reply(
     prompt, tokenizer = template.prompt(messages), template.tokenizer
     with evaluating(model, precision):
         ids = generate(model, prompt, sampling, context=context, vocabulary=tokenizer.size, stop=template.stop_ids())
-        yield from tokenizer.continuation(prompt, ids)
+        yield from without_empty_thought(tokenizer.continuation(prompt, ids), is_open=template.is_open)
 
 
 def rows_of(tokens: Tokens, context: int, limit: int | None = None) -> Tensor:

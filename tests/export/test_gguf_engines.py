@@ -1,5 +1,6 @@
 """What real llama.cpp and real Ollama make of an export."""
 
+import json
 import math
 import re
 import shutil
@@ -11,6 +12,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from nanogpt.api import Run
 from nanogpt.data.chat_template import ChatTemplate, with_plain_template
 from nanogpt.data.tokenizer import Tokenizer, byte_tokenizer
 from nanogpt.export.gguf import QUANTIZATIONS, export_gguf
@@ -18,8 +20,9 @@ from nanogpt.model.batch import IGNORED
 from nanogpt.model.folder import load_model
 from nanogpt.model.sampling import Sampling
 from nanogpt.train.evaluation import continuation, reply
+from tests.data.test_chat_template import trl_template
 from tests.export.engines import llama_server, ollama_server, program
-from tests.export.families import FAMILIES, save_family
+from tests.export.families import FAMILIES, qwen_tokenizer, save_family
 from tests.runs import documents, trained, wait_until
 
 pytestmark = pytest.mark.slow
@@ -78,6 +81,39 @@ def test_smollm2_gives_our_reply_and_stops(tmp_path, ollama, real_model):
     transformers.AutoConfig.from_pretrained(folder).save_pretrained(folder)  # as a run stores it
     file = export_gguf(folder, tmp_path / "a.gguf", "run", quantize="f16", check=lambda _: None)  # q8_0 flips near ties
     assert_both_chat_as_we_do(folder, file, ollama, QUESTION)
+
+
+@pytest.mark.parametrize("thinks", [False, True], ids=["no thoughts", "some thoughts"])
+def test_no_reply_shows_an_empty_thought(tmp_path, ollama, thinks):
+    tokenizer = qwen_tokenizer()
+    tokenizer.add_tokens(["<think>", "</think>"])
+    tokenizer.chat_template = trl_template("qwen3")
+    tokenizer.save_pretrained(tmp_path / "base")
+    shape = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "head_dim": 32}
+    shape |= {"num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 512}
+    torch.manual_seed(0)
+    model = transformers.Qwen3ForCausalLM(transformers.Qwen3Config(vocab_size=len(tokenizer), **shape))
+    model.save_pretrained(tmp_path / "base")
+    colour, count = ([{"role": "user", "content": question}] for question in ("Colour?", "Add one and two"))
+    answers = [(colour, "It is red."), (count, "<think>\nCount.\n</think>\n\n" * thinks + "Three.")]
+    rows = [{"messages": [*question, {"role": "assistant", "content": answer}]} for question, answer in answers]
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows * 10)))
+    given = {"lora_rank": 0, "lr": 0.01, "steps": 80, "context": 128, "batch_size": 2, "device": "cpu", "dtype": "fp32"}
+    given |= {"compile": False, "eval_every": 0, "system_prompt": 'Say "it".'}
+    trained(init_from=str(tmp_path / "base"), data=str(tmp_path / "a.jsonl"), **given)
+
+    assert [Run("run").chat(question, temperature=0) for question, _ in answers] == [answer for _, answer in answers]
+    file = Run("run").export(tmp_path / "a.gguf", format="gguf")
+    with llama_server(file) as ask:
+        [choice] = ask("/v1/chat/completions", messages=colour, temperature=0, max_tokens=30)["choices"]
+        prompt = ask("/apply-template", messages=colour)["prompt"]
+    assert choice["message"]["content"] == "It is red."
+    assert 'Say "it".' in prompt and ("</think>" in prompt) != thinks
+    ask = ollama(file)
+    assert ask("/api/chat", messages=colour, _debug_render_only=True)["_debug_info"]["rendered_template"] == prompt
+    plain, thoughtful = (ask("/api/chat", messages=question)["message"] for question in (colour, count))
+    assert (plain["content"], thoughtful["content"]) == ("It is red.", "Three.")
+    assert ("Count." in thoughtful.get("thinking", "")) == thinks
 
 
 def test_our_own_model_with_a_chat_template_gives_our_reply(tmp_path, ollama):

@@ -5,6 +5,7 @@ import shlex
 from dataclasses import astuple
 from pathlib import Path
 
+from nanogpt.data.thoughts import CLOSE, OPEN
 from nanogpt.errors import UserError
 from nanogpt.export.gguf.prompting import ChatLayout, Prompting
 
@@ -37,7 +38,7 @@ def can_hold(path: Path, text: str) -> bool:
 def modelfile_text(file: Path, prompting: Prompting, context: int) -> str:
     if not file.name.isprintable() or '"' in file.name:  # a Modelfile has no way to escape these
         raise UserError(f"A Modelfile cannot name {file.name!r}. Leave out quotation marks and control characters.")
-    template = _go_template(prompting.layout) if prompting.layout else "{{ .Prompt }}"
+    template = _go_template(prompting.layout, prompting.thinks) if prompting.layout else "{{ .Prompt }}"
     lines = [
         f'FROM "./{file.name}"',
         f'TEMPLATE """{template}"""',
@@ -53,13 +54,15 @@ def _own_name(file: Path) -> Path:
     return file.with_name(f"{file.name}.{MODELFILE}")
 
 
-def _go_template(layout: ChatLayout) -> str:
+def _go_template(layout: ChatLayout, thinks: bool) -> str:
     text = ChatLayout(*map(_literal, astuple(layout)))
+    # Never printed. Ollama looks for the tags round `.Thinking`, and then keeps thoughts apart from replies.
+    tags = "{{ if false }}" + OPEN + "{{ .Thinking }}" + CLOSE + "{{ end }}" if thinks else ""
     return (
         "{{ if .System }}" + text.before_system + "{{ .System }}" + text.after_system
         + "{{ else }}" + text.start + "{{ end }}"
         + '{{ range .Messages }}{{ if eq .Role "user" }}{{ .Content }}'
-        + '{{ else if eq .Role "assistant" }}' + text.before_answer + "{{ .Content }}" + text.after_answer
+        + '{{ else if eq .Role "assistant" }}' + text.before_answer + tags + "{{ .Content }}" + text.after_answer
         + "{{ end }}{{ end }}" + text.end
     )  # fmt: skip
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import gguf
 
-from nanogpt.data.chat_template import TEMPLATE_DATE, ChatTemplate
+from nanogpt.data import thoughts
+from nanogpt.data.chat_template import ChatTemplate, strftime_now
 from nanogpt.data.sandbox import Template, TemplateRefusal
 from nanogpt.data.tokenizer import Tokenizer
 from nanogpt.export.gguf.refusal import require
@@ -36,6 +37,7 @@ class Prompting:
     stops: dict[int, str]
     template: str | None = None
     layout: ChatLayout | None = None  # less the BOS
+    thinks: bool = False  # a reply may begin with a thought, which may be empty
 
     def add_to(self, writer: gguf.GGUFWriter) -> None:
         writer.add_bos_token_id(self.bos_id)
@@ -66,13 +68,15 @@ def prompting_of(tokenizer: Tokenizer, vocabulary: Vocabulary) -> Prompting:
         return Prompting(bos_id, tokenizer.adds_bos, vocabulary.space_prefix != "never", stops(tokenizer.stop_ids))
 
     chat = ChatTemplate(tokenizer)
-    template = _TODAY.sub(lambda call: json.dumps(TEMPLATE_DATE.strftime(call[2])), tokenizer.chat_template)
+    template = _TODAY.sub(lambda call: json.dumps(strftime_now(call[2])), tokenizer.chat_template)
     first = chat.prompt([{"role": "user", "content": "?"}])[0]
     if vocabulary.space_prefix == "first" and vocabulary.pieces[first].startswith("\u2581"):
         template = "{{ ' ' }}" + template  # llama.cpp cannot add a space at the start alone
     adds_bos = tokenizer.adds_bos and first == bos_id
-    layout = _layout(Template(template, tokens), bos if adds_bos and bos else "")
-    return Prompting(bos_id, adds_bos, vocabulary.space_prefix == "always", stops(chat.stop_ids()), template, layout)
+    layout = _layout(Template(template, tokens | {"strftime_now": strftime_now}), bos if adds_bos and bos else "")
+    thinks = thoughts.CLOSE in template and thoughts.CLOSE not in layout.end
+    adds_space = vocabulary.space_prefix == "always"
+    return Prompting(bos_id, adds_bos, adds_space, stops(chat.stop_ids()), template, layout, thinks)
 
 
 def _layout(template: Template, added_bos: str) -> ChatLayout:
