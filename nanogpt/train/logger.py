@@ -130,8 +130,13 @@ class MetricsLogger:
 
     def _check_finite(self, step: int, what: str, value: float) -> None:
         if not math.isfinite(value):
+            way_out = "Start a new run with a lower lr, from this one with --init-from."
+            if self.execution.dtype == "fp16":
+                way_out = (
+                    "This run computes in fp16, whose range is too small for some models, such as Gemma. "
+                    "Go on with dtype=bf16, or with dtype=fp32 on a GPU that has no bf16."
+                )
             raise UserError(
                 f"The {what} at step {step:,} is not finite ({value}). Step {self.checkpointer.last.record.step:,} "
-                "is the last good checkpoint, and is safe. "
-                "Start a new run with a lower lr, from this one with --init-from."
+                f"is the last good checkpoint, and is safe. {way_out}"
             )
