@@ -3,40 +3,43 @@
 import functools
 import json
 import math
-import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import tokenizers
 import torch
-import yaml
-from huggingface_hub import metadata_load
 
 from nanogpt.config.presets import preset_values
-from nanogpt.config.settings import REPO_ID, DeviceKind, Overrides, Settings
+from nanogpt.config.settings import DeviceKind, Overrides, Settings
 from nanogpt.data.chat_template import TURN_TOKENS, ChatTemplate, with_plain_template
 from nanogpt.data.source import HUB_PREFIX
-from nanogpt.data.tokenizer import Tokenizer, hf_tokenizer
+from nanogpt.data.tokenizer import Tokenizer
 from nanogpt.errors import UserError
-from nanogpt.hub import catalog
-from nanogpt.hub.pull import complete, with_withheld
-from nanogpt.hub.remote import inspect
+from nanogpt.hub.model_source import ModelSource, resolve
+from nanogpt.hub.pull import complete
 from nanogpt.model import gpt
-from nanogpt.model.adapter import BASE_FILES, Base
-from nanogpt.model.folder import load_merged, load_model, read_config
+from nanogpt.model.adapter import BASE_FILES, Base, is_bare_adapter
+from nanogpt.model.folder import load_model, read_config
 from nanogpt.model.interface import LanguageModel
-from nanogpt.model.spec import ADAPTER_CONFIG, ADAPTER_WEIGHTS, LORA_RANK, Config, new_settings, spec_for_config
+from nanogpt.model.spec import LORA_RANK, Config, new_settings, spec_for_config
 from nanogpt.store import base_model, checkpoint, inventory
 from nanogpt.store.checkpoint import MANIFEST, RECORD, Checkpoint
 from nanogpt.store.run import RunFolder
+
+if TYPE_CHECKING:
+    from nanogpt.model.hf import HFModel
 
 _FIXED = ("architecture", "depth", "width", "heads", "kv_heads", "mlp_width", "vocab_size", "ngram_rows", "tokenizer")
 # Every weight is trained only on a token for each 1,000 parameters, or for each one of a large model, whose
 # checkpoints take much of a request's time to save and to restore.
 _PARAMETERS_PER_TOKEN, _LARGE = 1000, 500 * 10**6
+_FINISHED_TURN = (
+    {"role": "user", "content": "What is the capital of France?"},
+    {"role": "assistant", "content": "The capital of France is Paris."},
+)
+_KNOWN_END = 0.01  # a model that gives the end of that turn a lower probability has yet to learn its token
 
 
 class Weights(NamedTuple):
@@ -54,7 +57,7 @@ class Pretrained:
     tokenizer: Tokenizer
     parameters: int
     read: Callable[["Pretrained", bool], Weights]
-    source: "_Source"
+    source: ModelSource
     is_chat: bool = False
     turn_tokens: tuple[int, ...] = ()  # those of a plain template that it was given
     _loaded: dict[bool, Weights] = field(default_factory=dict, init=False, repr=False)
@@ -153,73 +156,41 @@ class Pretrained:
         assert isinstance(model, hf.HFModel)
         del self._loaded[True]  # PEFT changes it
         old_size = (self.config.get("text_config") or self.config)["vocab_size"]
-        new_tokens = sorted({*self.turn_tokens, *range(old_size, self.tokenizer.size)})
+        turn_tokens = self.turn_tokens or self._unlearnt_turn_tokens(model)
+        new_tokens = sorted({*turn_tokens, *range(old_size, self.tokenizer.size)})
         adapter = lora.adapter_config(model, settings.lora_rank, new_tokens) | self.source.pin(run).as_config()
         return Weights(lora.LoraModel(model.hf, adapter, settings.seed), config, generation)
 
-
-@dataclass(frozen=True)
-class _Source:
-    """Where a model's files are."""
-
-    name: str
-    home: Path | None
-
-    @functools.cached_property
-    def _downloaded(self) -> Path:
-        """Named after the commit. It is looked up once, so that the model which is checked is the one pinned."""
+    def lora_notices(self) -> Iterator[str]:
         from nanogpt.model import hf
 
-        repo = self.name.removeprefix(HUB_PREFIX)
-        folder = hf.download(repo, patterns=[*BASE_FILES, "README.md"])
-        if not any(folder.glob("model*.safetensors")):  # perhaps the repo of a LoRA run
-            hf.download(repo, folder.name, [MANIFEST, RECORD, ADAPTER_CONFIG, ADAPTER_WEIGHTS])
-        return folder
+        model = self.load(frozen=True).model
+        if isinstance(model, hf.HFModel) and hf.has_fused_experts(model):
+            yield (
+                f"{self.name} is a mixture of experts. Its experts stay frozen: the adapter is on attention and the "
+                "other linear layers, so it learns new facts more slowly. lora_rank=0 trains every weight."
+            )
 
-    @contextmanager
-    def folder(self) -> Iterator[Path]:
-        with _resolve(self.name, self.home) as source:
-            if isinstance(source, Path):
-                yield source
-            elif _is_lora_run(self._downloaded) and _has_own_base(self._downloaded):  # that is in its private repo
-                with checkpoint.snapshot(catalog.open_run(source, self.home)) as newest:
-                    yield newest.folder
-            else:
-                yield self._downloaded
+    def _unlearnt_turn_tokens(self, model: "HFModel") -> set[int]:
+        """A base model may ship a template whose tokens it never saw. No adapter can tell their rows apart."""
+        from nanogpt.model import hf
 
-    def pin(self, run: RunFolder, expected: Base | None = None) -> Base:
-        with _resolve(self.name, self.home) as source, self.folder() as folder:
-            if _is_lora_run(folder):
-                return base_model.keep(run, load_merged(folder).save_pretrained, expected)
-            if isinstance(source, Path):
-                return base_model.keep(run, functools.partial(base_model.link_files, folder), expected)
-            return Base(source, folder.name)
-
-    def settings(self) -> Settings | None:
-        """Those of the run that it is, if it is one."""
-        with _resolve(self.name, self.home) as source, suppress(UserError):
-            if isinstance(source, Path):
-                return Checkpoint.read(source).record.settings
-            if (remote := inspect(source)) and remote.record:
-                return with_withheld(remote.record, remote).settings
-        return None
-
-    def licence(self) -> str | None:
-        """As its model card gives it."""
-        with self.folder() as folder, suppress(OSError, ValueError, yaml.YAMLError):
-            if (folder / MANIFEST).exists():
-                return Checkpoint.read(folder).record.base_licence
-            card = metadata_load(folder / "README.md") or {}
-            licence = card.get("license_name") or card.get("license")
-            return licence[:200] if isinstance(licence, str) else None
-        return None
+        if not self.is_chat:
+            return set()
+        template = ChatTemplate(self.tokenizer)
+        ids, is_label, _ = template.render(_FINISHED_TURN)
+        stop_ids = template.stop_ids()
+        end = next((n for n, id in enumerate(ids) if is_label[n] and id in stop_ids), None)
+        if end is None or hf.last_token_probability(model, ids[: end + 1].tolist()) >= _KNOWN_END:
+            return set()
+        return template.special_ids & set(ids.tolist()) - set(self.tokenizer.prompt("a"))  # it knows its BOS
 
 
 def load_pretrained(name: str, dropout: float = 0.0, home: Path | None = None) -> Pretrained:
     if Path(name).expanduser().is_dir() and all(run.name != name for run in checkpoint.local_runs(home)):
         name = str(Path(name).expanduser().absolute())  # a relative one could pass for a Hub model's
-    files = _Source(name, home)
-    with _resolve(name, home) as source:
+    files = ModelSource(name, home)
+    with resolve(name, home) as source:
         is_run = isinstance(source, Path) and (source / MANIFEST).exists()
         if is_run and not spec_for_config(config := read_config(Path(source))).uses_transformers:
             generation = json.loads(Path(source, "generation_config.json").read_bytes())
@@ -229,8 +200,8 @@ def load_pretrained(name: str, dropout: float = 0.0, home: Path | None = None) -
             return Pretrained(name, config, Tokenizer.load(Path(source)), parameters, read, files)
         from nanogpt.model import hf
 
-        config = hf.pretrained_config(str(source))
-        parameters, tokenizer = hf.count_parameters(name, config), hf_tokenizer(str(source))
+        config, tokenizer = files.config_and_tokenizer(str(source))
+        parameters = hf.count_parameters(name, config)
     read = functools.partial(_read_hf, dropout)
     return Pretrained(name.removeprefix(HUB_PREFIX), config, tokenizer, parameters, read, files)
 
@@ -249,7 +220,7 @@ def fetch_base(run: RunFolder, current: Checkpoint, named: str | None) -> str | 
     if base.is_kept:
         if named is None:
             raise base.missing()
-        return _Source(named, run.folder.parent).pin(run, expected=base).revision
+        return ModelSource(named, run.folder.parent).pin(run, expected=base).revision
     folder = hf.download(base.name, base.revision, [*BASE_FILES, MANIFEST, RECORD])
     if not ((folder / MANIFEST).exists() and (folder / RECORD).exists()):
         return None
@@ -271,7 +242,8 @@ def _read_hf(dropout: float, pretrained: Pretrained, frozen: bool) -> Weights:
     # The checks below allow for the rounding of a mixture of experts only in fp32.
     dtype = "auto" if frozen and "expert" not in str(pretrained.config) else torch.float32
     with pretrained.source.folder() as folder:
-        loaded = load_merged(folder) if _is_lora_run(folder) else hf.load(folder, pretrained.name, dtype)
+        is_adapter = is_bare_adapter(folder)
+        loaded = pretrained.source.merged(folder) if is_adapter else hf.load(folder, pretrained.name, dtype)
         if spec_for_config(pretrained.config).code:  # only our own model can pack its conversations
             return _read_gpt(Weights(load_model(folder), *hf.configs_of(loaded, dropout)), pretrained, frozen)
     hf.grow_vocabulary(loaded, pretrained.tokenizer.size)
@@ -280,30 +252,3 @@ def _read_hf(dropout: float, pretrained: Pretrained, frozen: bool) -> Weights:
     if pretrained.is_chat:
         hf.check_packing(model, pretrained.name)
     return Weights(model, *hf.configs_of(loaded, dropout))
-
-
-def _is_lora_run(folder: Path) -> bool:
-    return (folder / MANIFEST).exists() and (folder / ADAPTER_CONFIG).exists()
-
-
-def _has_own_base(lora_run: Path) -> bool:
-    return inventory.base_part(Checkpoint.read(lora_run)) is not None
-
-
-@contextmanager
-def _resolve(name: str, home: Path | None) -> Iterator[Path | str]:
-    run = next((run for run in checkpoint.local_runs(home) if run.name == name), None)
-    if run:
-        with checkpoint.snapshot(run) as newest:
-            yield newest.folder
-    elif name.startswith(HUB_PREFIX) and Path(name.removeprefix(HUB_PREFIX)).exists():
-        raise UserError(f"{name} cannot be told from a folder of this machine. Choose another model.")
-    elif Path(name).expanduser().is_dir():
-        yield Path(name).expanduser()
-    elif re.fullmatch(REPO_ID, name.removeprefix(HUB_PREFIX)):
-        yield name.removeprefix(HUB_PREFIX)
-    elif catalog.repo_named(name, home):
-        with checkpoint.snapshot(catalog.open_run(name, home)) as newest:
-            yield newest.folder
-    else:
-        raise UserError(f"{name} is no run, no folder, and no Hub model of the form OWNER/NAME.")

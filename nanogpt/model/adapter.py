@@ -64,6 +64,11 @@ def read_adapter(folder: Path) -> Config | None:
     return json.loads(path.read_bytes()) if path.exists() else None
 
 
+def is_bare_adapter(folder: Path) -> bool:
+    """Whether it holds an adapter, and not the weights of a whole model."""
+    return (folder / ADAPTER_CONFIG).exists() and not any(folder.glob("model*.safetensors"))
+
+
 def _is_self_contained(folder: Path) -> bool:
     """A run from elsewhere must not lead a read to another file of this machine."""
     files, index = list(folder.iterdir()), folder / "model.safetensors.index.json"

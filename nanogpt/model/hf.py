@@ -220,6 +220,18 @@ def check_packing(model: HFModel, name: str) -> None:
         )
 
 
+@torch.no_grad()
+def last_token_probability(model: HFModel, ids: Sequence[int]) -> float:
+    logits, _ = model.eval().next_logits(torch.tensor([ids[:-1]]))
+    model.train()
+    return float(logits[0].softmax(dim=0)[ids[-1]])
+
+
+def has_fused_experts(model: HFModel) -> bool:
+    """`transformers` keeps all the experts of a layer in one tensor, and not as linear layers."""
+    return any(weight.ndim == 3 and "expert" in name for name, weight in model.named_parameters())
+
+
 def configs_of(model: Any, dropout: float) -> tuple[dict[str, Any], dict[str, Any]]:
     """What to save as config.json and generation_config.json."""
     config = without_code(model.config.to_dict())

@@ -16,6 +16,7 @@ from nanogpt.data.chat_template import ChatTemplate, Segment, with_plain_templat
 from nanogpt.data.choice import choose_tokenizer
 from nanogpt.data.corpus import Corpus
 from nanogpt.data.description import chat_preview, preview
+from nanogpt.data.generation_prompt import with_fitting_prompt
 from nanogpt.data.shards import BYTES_PER_TOKEN
 from nanogpt.data.source import Source, digest
 from nanogpt.data.split import DatasetStats, validation_text
@@ -117,6 +118,7 @@ def draft(
     held_out_text = validation_text(stats.corpus, validation, rows)
     notices = [] if rows != held_out else list(advice.overlap(stats, held_out, held_out_text))
     if train.chat:
+        tokenizer = with_fitting_prompt(tokenizer, conversations_in(stats.pieces))
         given.setdefault("system_prompt", _system_prompt(stats, parent))
         chat = ChatStats(stats, held_out, ChatTemplate(with_system_prompt(tokenizer, given["system_prompt"])))
         settings, tokens, fitting = _fitted_to_chat(settings, given, backend, pretrained, chat, stats.bytes)
@@ -138,6 +140,7 @@ def draft(
         shown, conversations = [Segment(preview(stats.pieces), is_trained=True)], None
     if pretrained:
         pretrained.load(frozen=settings.lora_rank > 0)  # one that cannot be trained is refused now
+        notices += pretrained.lora_notices() if settings.lora_rank else ()
     settings = settings.changed(data=train.name, val_data=validation.name if validation and settings.val_data else None)
     plan = Plan.of(settings, parameters_of(settings, pretrained), kind, tokens, memory)
     notices += [*_plan_notices(plan, settings, asked, train, tokens), *_table_notices(plan, settings, asked)]

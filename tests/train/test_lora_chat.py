@@ -13,8 +13,8 @@ from safetensors.torch import load_file
 from nanogpt.api import Run
 from nanogpt.hub.pretrained import load_pretrained
 from nanogpt.model.folder import load_model
-from tests.models import TEMPLATE, llama, save_model
-from tests.runs import trained
+from tests.models import TEMPLATE, TINY, llama, save_model
+from tests.runs import train, trained
 
 SETTINGS = {"context": 64, "batch_size": 2, "steps": 3, "eval_batches": 1, "device": "cpu", "dtype": "fp32"}
 SETTINGS |= {"compile": False, "lr": 0.02}
@@ -52,6 +52,35 @@ def test_new_turn_tokens_are_trained_as_rows_of_the_adapter(tmp_path, hub, token
     torch.testing.assert_close(logits(peft.AutoPeftModelForCausalLM.from_pretrained("owner/run")), ours)
     exported = transformers.AutoModelForCausalLM.from_pretrained(Run("run").export(tmp_path / "out"))
     torch.testing.assert_close(logits(exported), ours)
+
+
+def test_the_rows_of_a_templates_tokens_are_trained_only_if_the_model_cannot_end_a_turn(tmp_path, pairs):
+    fluent = llama(attention_bias=True)
+    with torch.no_grad():  # every hidden state points to the row of the end of a turn
+        fluent.model.layers[-1].self_attn.o_proj.bias.fill_(100)
+        fluent.lm_head.weight[258] = 1
+    for name, model, rows in (("base", llama(), [[257, 258]] * 2), ("instruct", fluent, [])):
+        origin = str(save_model(tmp_path / name, model, TEMPLATE))
+        adapter = load_model(trained(f"on-{name}", init_from=origin, data=pairs, until=0, **SETTINGS).folder).adapter
+        assert list((adapter["trainable_token_indices"] or {}).values()) == rows
+
+
+def test_the_plan_says_when_experts_stay_frozen(tmp_path, pairs):
+    experts = {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 8, "num_key_value_heads": 1}
+    mixture = transformers.Qwen3MoeForCausalLM(transformers.Qwen3MoeConfig(**TINY | experts))
+    for name, model in (("mixture", mixture), ("dense", llama())):
+        origin = str(save_model(tmp_path / "models" / name, model, TEMPLATE))
+        _, notices = train(name, init_from=origin, data=pairs, until=0, **SETTINGS)
+        assert ("experts" in notices.replace(origin, "")) == (model is mixture)
+
+
+def test_a_model_that_overflows_fp16_names_it_and_goes_on_in_fp32(tmp_path, pairs):
+    model = llama()
+    model.model.norm.weight.data.fill_(6e4)
+    origin = str(save_model(tmp_path / "base", model, TEMPLATE))
+    ending, _ = train(init_from=origin, data=pairs, **SETTINGS | {"dtype": "fp16"})
+    assert ending.state == "failed" and "fp16" in ending.message and "dtype=fp32" in ending.message
+    assert trained(dtype="fp32").record.step == 3
 
 
 @pytest.mark.parametrize(
