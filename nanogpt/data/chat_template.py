@@ -255,7 +255,9 @@ def most_characters(max_tokens: int) -> int:
 def within_reach(messages: Sequence[Message], max_tokens: int) -> Sequence[Message]:
     """The first messages, less those that plainly cannot fit, and so need not be tokenized to tell."""
     first = messages[: max_tokens // 2]  # each takes a token for its text, and one for its role or its end
-    sizes = list(itertools.accumulate(len(message["content"]) for message in first))
+    sizes = list(
+        itertools.accumulate(len(each["content"]) + len(each.get("reasoning_content") or "") for each in first)
+    )
     return first[: bisect_left(sizes, most_characters(max_tokens))]
 
 

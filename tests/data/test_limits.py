@@ -80,6 +80,12 @@ def test_a_cut_is_before_a_turn_that_does_not_fit_even_if_thoughts_are_dropped(t
         assert (not rendered or len(rendered.ids) <= limit) and (not is_cut or lengths[count] > limit)
 
 
+def test_a_huge_thought_is_left_out_without_rendering_it():
+    template, (question, answer) = CountingTemplate(), chat("Why?", "So.")
+    assert template.render_within([question, answer | {"reasoning_content": HUGE}], 256) == (None, True)
+    assert template.characters == 0
+
+
 def test_a_chat_forgets_or_refuses_a_huge_message_without_rendering_it():
     template = CountingTemplate()
     assert newest_turns(template, chat(HUGE, "Yes.", "Why?"), 256, 10) == chat("Why?")
