@@ -35,9 +35,9 @@ class Turns:
     def of(cls, render: Callable[[list[Message], bool], str], eos: str) -> Self:
         """`render` takes messages and whether to add the generation prompt, and gives special tokens as aliases."""
 
-        def gaps(count: int, takes_parts: bool, *, prompts: bool = False, **last: str) -> list[str]:
-            """The text after each message, or nothing if the template refuses or drops one."""
-            content = as_parts(_TEXT) if takes_parts else _TEXT
+        def gaps(count: int, takes_parts: bool, key: str = "", *, prompts: bool = False) -> list[str]:
+            """The text after each message, and after a thought under `key`. Empty if one is refused or dropped."""
+            content, last = as_parts(_TEXT) if takes_parts else _TEXT, {key: _TEXT} if key else {}
             messages = [{"role": ("user", "assistant")[n % 2], "content": content} for n in range(count)]
             try:
                 found = render([*messages[:-1], messages[-1] | last], prompts).split(_TEXT)[1:]
@@ -49,7 +49,7 @@ class Turns:
         [opening] = gaps(1, takes_parts, prompts=True) or [""]
         lead, closing = gaps(2, takes_parts) or ["", ""]
         earlier_lead, between, *_ = gaps(4, takes_parts) or [lead, closing]
-        thinking = ((key, found) for key in _THOUGHT_KEYS if (found := gaps(2, takes_parts, **{key: _TEXT})))
+        thinking = ((key, found) for key in _THOUGHT_KEYS if (found := gaps(2, takes_parts, key)))
         key, (thought_lead, after_thought, _) = next(thinking, (None, [opening, "", ""]))
         header = common_start(opening, lead, earlier_lead, thought_lead)
 

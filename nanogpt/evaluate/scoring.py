@@ -51,10 +51,8 @@ def score_run(
     target = hardware.pick(device or "auto")
 
     def score_conversations(conversations: Callable[[], Iterable[list[Message]]]) -> tuple[Score, Score | None]:
-        template, model = (
-            chat_template_for(checkpoint.record, tokenizer),
-            load_model(checkpoint.model_folder(best=best)),
-        )
+        template = chat_template_for(checkpoint.record, tokenizer)
+        model = load_model(checkpoint.model_folder(best=best))
         ours = _score_chat(model, template, conversations(), settings, target, notify)
         if pretrained is None:
             return ours, None

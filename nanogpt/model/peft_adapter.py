@@ -32,7 +32,7 @@ def merged(base: Any, folder: Path, name: str) -> Any:
         with torch.random.fork_rng(devices=[]):
             _fit_vocabulary(base, state)
             model = peft.get_peft_model(base, peft.LoraConfig(**{key: config[key] for key in _KEYS & config.keys()}))
-        result = peft.set_peft_model_state_dict(model, state)
+        result: Any = peft.set_peft_model_state_dict(model, state)
         if unmatched := [*result.unexpected_keys, *(key for key in result.missing_keys if "lora_" in key)]:
             raise ValueError(f"only one of them has {unmatched[0]}")
     except (ValueError, TypeError, KeyError, RuntimeError) as error:
