@@ -89,13 +89,15 @@ def draft(
     notify: Notify,
     uploads: Sequence[Path] = (),
     home: Path | None = None,
+    *,
+    for_assistant: bool = False,
 ) -> Draft:
-    """`folder` gets the files of the run's data."""
+    """`folder` gets the files of the run's data. A model that chats already is `for_assistant` unasked."""
     asked = typed(overrides)
     settings, pretrained = resolve_settings(asked, backend, home)
     kind, memory = backend.kind(settings.device), backend.memory(settings.device)
     parent = pretrained.source.settings() if pretrained else None
-    for_assistant = bool(pretrained and pretrained.tokenizer.chat_template)
+    for_assistant |= bool(pretrained and pretrained.tokenizer.chat_template)
     train, validation, columns = read_sources(settings, parent, folder, notify, uploads, for_assistant=for_assistant)
     given = asked | columns
     if validation and bool(validation.chat) != bool(train.chat):

@@ -15,6 +15,7 @@ class TrainRequest:
     overrides: Overrides = field(default_factory=dict)
     default_hub: str | None = None  # for a run that has no repo yet
     uploads: Sequence[Path] = ()
+    for_assistant: bool = False  # a new run's tables hold conversations
     must_be_new: bool = False
     until_step: int | None = None
     more: int | str | None = None  # steps or time, for a finished run

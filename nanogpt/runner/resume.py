@@ -56,7 +56,8 @@ def open_run(
         raise checkpoint.missing(run)
     else:
         yield Waiting("Reading the data")
-        new = create.draft(overrides, backend, run.data, notify, request.uploads, run.folder.parent)
+        home, is_chat = run.folder.parent, request.for_assistant
+        new = create.draft(overrides, backend, run.data, notify, request.uploads, home, for_assistant=is_chat)
         record = new.record
     backend.kind(record.settings.device)  # a device that is not there is named now
     if record.settings.tensorboard:

@@ -96,7 +96,9 @@ def build_new_run_tab(app: AppState, tabs: gr.Tabs, shortcuts: Mapping[str, gr.B
         try:
             _, overrides, uploads = read(form)
             with app.working(), tempfile.TemporaryDirectory() as folder:
-                new = create.draft(overrides, app.backend, Path(folder), notices.append, uploads)
+                new = create.draft(
+                    overrides, app.backend, Path(folder), notices.append, uploads, for_assistant=form.is_assistant
+                )
         except UserError as error:
             return refusal(error, form)
         warnings = "".join(markup.note(for_page(notice), "warning") for notice in notices)
@@ -107,7 +109,7 @@ def build_new_run_tab(app: AppState, tabs: gr.Tabs, shortcuts: Mapping[str, gr.B
         who, form = require_authorized(profile), f.Form(*values)
         try:
             run, overrides, uploads = read(form)
-            app.open(run, who, overrides=overrides, uploads=uploads, must_be_new=True)
+            app.open(run, who, overrides=overrides, uploads=uploads, for_assistant=form.is_assistant, must_be_new=True)
         except UserError as error:
             return *refusal(error, form), gr.skip()
         return "", gr.skip(), gr.Tabs(selected="train")

@@ -144,6 +144,13 @@ def test_a_run_that_is_fine_tuned_further_reads_by_its_columns_if_the_file_has_t
     assert validation_conversations(RunFolder.named("run")) == [chat("Wann?", "Jetzt.")]
 
 
+@pytest.mark.parametrize("for_assistant", [False, True])
+def test_pairs_beside_a_text_column_are_conversations_when_an_assistant_is_wanted(tmp_path, for_assistant):
+    (sheet := tmp_path / "a.csv").write_text("text,question,answer\n" + f"{'Some words. ' * 20},Who?,Me.\n" * 200)
+    new = draft(NEW | {"data": str(sheet)}, Backend(), tmp_path / "data", print, for_assistant=for_assistant)
+    assert new.record.is_chat == for_assistant
+
+
 def test_long_conversations_are_cut_or_left_out_and_counted(tmp_path):
     long = [chat("a", "b", "c", "d" * 200)] * 2 + [chat("a", "b" * 200)]
     _, said = drafted(tmp_path, long + sums(60), context=128)
