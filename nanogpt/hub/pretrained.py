@@ -32,9 +32,8 @@ if TYPE_CHECKING:
     from nanogpt.model.hf import HFModel
 
 _FIXED = ("architecture", "depth", "width", "heads", "kv_heads", "mlp_width", "vocab_size", "ngram_rows", "tokenizer")
-# Every weight is trained only on a token for each 1,000 parameters, or for each one of a large model, whose
-# checkpoints take much of a request's time to save and to restore.
-_PARAMETERS_PER_TOKEN, _LARGE = 1000, 500 * 10**6
+# Above this size, training every weight needs a token for each ten parameters to be worth its memory and its saves.
+_LARGE, _PARAMETERS_PER_TOKEN = 200 * 10**6, 10
 _FINISHED_TURN = (
     {"role": "user", "content": "What is the capital of France?"},
     {"role": "assistant", "content": "The capital of France is Paris."},
@@ -114,7 +113,7 @@ class Pretrained:
             return {}
         if rank is None:
             needed = spec.training_bytes(new_settings({**overrides, "init_from": self.name}, base), self.parameters)
-            is_little = data_tokens < self.parameters / (1 if self.parameters > _LARGE else _PARAMETERS_PER_TOKEN)
+            is_little = self.parameters > max(_LARGE, _PARAMETERS_PER_TOKEN * data_tokens)
             rank = (
                 LORA_RANK
                 if self.is_chat or (is_little and not overrides.get("fp8")) or (memory and needed > memory)

@@ -110,9 +110,9 @@ def test_the_card_chats_as_shown(tmp_path, hub, token, pairs, monkeypatch, origi
         ({}, {"is_chat": True}, 10**12, 1500, 16),
         ({}, {}, 10**5, 1500, 16),
         ({"lora_rank": 0}, {"is_chat": True}, 10**5, 1500, 0),
-        ({}, {"parameters": 135 * 10**6}, 10**12, 1500, 16),
-        ({}, {"parameters": 135 * 10**6}, 10**12, 300_000, 0),
-        ({}, {"parameters": 1700 * 10**6}, 10**12, 10**7, 16),
+        ({}, {"parameters": 135 * 10**6}, 10**12, 1500, 0),
+        ({}, {"parameters": 360 * 10**6}, 10**12, 1500, 16),
+        ({}, {"parameters": 1700 * 10**6}, 10**12, 10**9, 0),
     ],
 )
 def test_an_adapter_is_the_default_for_chat_little_text_and_what_would_not_fit(
