@@ -172,7 +172,12 @@ def test_a_full_disk_keeps_the_last_checkpoint(monkeypatch, home):
     with monkeypatch.context() as patch:
         patch.setattr(checkpointer, "save_file", full)
         assert "The disk is full" in train()[0].message
-    assert latest() == before and not list(home.glob("run/.scratch*"))
+    after = latest()  # its record may have gained the seconds that were spent
+    assert (after.record.step, after.digests | {"run.json": ""}) == (
+        before.record.step,
+        before.digests | {"run.json": ""},
+    )
+    assert not list(home.glob("run/.scratch*"))
     assert trained().digests["model.safetensors"] == weights("expected")
 
 

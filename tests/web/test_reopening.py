@@ -4,17 +4,13 @@ import shutil
 
 import pytest
 
-from nanogpt.export import card
-from nanogpt.hub import mirror
 from nanogpt.runner.backend import Backend
-from nanogpt.store.live import Activity
-from nanogpt.store.run import RunFolder
 from nanogpt.web.hub_sync import HubSync
 from nanogpt.web.public_playground import PublicPlayground
 from nanogpt.web.state import AppState
 from nanogpt.web.view import view
 from tests.loopback.hub import Fault
-from tests.runs import trained
+from tests.runs import train, trained
 
 pytestmark = pytest.mark.usefixtures("token")
 
@@ -55,11 +51,15 @@ def test_a_repo_that_was_trained_elsewhere_is_not_shown_to_visitors(restarted):
     assert restarted().run.name == "mine"
 
 
-def test_a_start_that_the_restart_cut_off_says_so(restarted):
+def test_a_start_that_the_restart_cut_off_says_so(restarted, hub):
     mirrored("mine")
-    run = RunFolder.named("mine")
-    running = Activity(state="running", message="Waiting for a GPU", start_seconds=1)
-    mirror.push(run, "owner/nanogpt-mine", card.write, running)
+
+    def die(request):
+        hub.faults.append(Fault("POST .*/commit/", 500, times=10**6))
+        raise RuntimeError("Nothing more reaches the Hub.")
+
+    train("mine", backend=Backend(die))
+    hub.faults.clear()
     assert "The last Start was cut off" in view(restarted(), is_authorized=True).summary
 
 

@@ -136,4 +136,5 @@ def test_a_run_on_the_hub_is_compared_and_forked_and_the_fork_is_deleted(runs, b
     page.get_by_label("Delete its Hub repo too").check()
     button(page, "Delete it").click()
     expect(row).to_have_count(0)
-    assert {name for _, name in hub.repos if name.startswith("owner/")} == {"owner/nanogpt-old", "owner/nanogpt-first"}
+    left = sorted(name.partition("-private-")[0] for _, name in hub.repos if name.startswith("owner/"))
+    assert left == 2 * ["owner/nanogpt-first"] + 2 * ["owner/nanogpt-old"]
