@@ -1,5 +1,6 @@
 """A LoRA adapter on a frozen `transformers` model, through PEFT."""
 
+import functools
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any
 
 import peft
 import torch
+from peft.tuners.trainable_tokens.layer import TrainableTokensLayer
 from safetensors.torch import load_file, save_file
 from torch import nn
 from transformers.pytorch_utils import Conv1D
@@ -34,6 +36,9 @@ class LoraModel(hf.HFModel):
         for parameter in self.parameters():
             if parameter.requires_grad:
                 parameter.data = parameter.data.float()
+        for layer in self.modules():
+            if isinstance(layer, TrainableTokensLayer):
+                _keep_rows_on_device(layer)
 
     def compile_training(self, compiler: Compiler) -> None:
         self.hf.enable_input_require_grads()  # or the first block, whose input needs no gradient, compiles apart
@@ -55,6 +60,20 @@ class LoraModel(hf.HFModel):
     def merge(self) -> Any:
         """The stock model with the adapter added into its weights. This one cannot be used afterwards."""
         return self.peft.merge_and_unload()
+
+
+def _keep_rows_on_device(layer: Any) -> None:
+    """PEFT copies the ids of the trained tokens from the host in each forward pass, which makes it wait for the GPU."""
+    rows = torch.tensor(layer.token_indices["default"], device=layer.base_layer.weight.device)
+    layer.register_buffer("rows", rows, persistent=False)
+    layer.get_merged_weights = functools.partial(_with_trained_rows, layer)
+
+
+def _with_trained_rows(layer: Any, active_adapters: Sequence[str]) -> torch.Tensor:
+    weight = layer.base_layer.weight
+    for name in active_adapters:
+        weight = weight.index_copy(0, layer.rows, layer.trainable_tokens_delta[name].to(weight))
+    return weight
 
 
 def adapter_config(model: hf.HFModel, rank: int, new_tokens: Sequence[int]) -> Config:
