@@ -42,12 +42,11 @@ def drive_space(space: str, steps_per_request: int | None, cap: float, more: str
 
 def _drive(client: Client, steps_per_request: int | None, cap: float, more: str | None) -> dict[str, Any]:
     before, spent = client.predict(api_name="/status")["held_seconds"], 0.0
-    extension = {"more": more} if more else {}  # sent once. A Space of version 0.1 does not take it.
     try:
         while True:
             # A hand-over that comes late begins a new Start, which must get only what is left.
-            status = _follow(client.submit(steps_per_request, cap - spent, **extension, api_name="/train"))
-            extension = {}
+            status = _follow(client.submit(steps_per_request, cap - spent, more, api_name="/train"))
+            more = None  # it has been added
             spent = max(status["start_seconds"], status["held_seconds"] - before)
             if status["state"] != "running":
                 return status

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nanogpt.data.order import Cursor
-from nanogpt.store.live import ChunkReport
 from nanogpt.store.run import RunFolder
 
 CHUNK_SECONDS = 60  # of steps, unless the user sets their number
@@ -40,6 +39,3 @@ class ChunkRequest:
     later_steps: int | None  # in each later chunk, for planning a budget; None fills CHUNK_SECONDS
     held_seconds: float  # by the run so far, counting chunks that saved nothing
     eager: bool = False  # compiling has failed in this Start, so this chunk does not try it
-
-
-Request, Report = ChunkRequest, ChunkReport  # deprecated names, which the app.py of version 0.1 imports

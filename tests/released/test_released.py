@@ -44,12 +44,3 @@ def test_a_released_run_on_the_sample_goes_on(home):
     expected = released("sample", home)
     trained()
     assert [row["loss"] for row in rows()] == pytest.approx(expected, abs=2e-3)
-
-
-@pytest.mark.slow
-def test_the_released_app_still_trains_on_zerogpu(launch):
-    from tests.loopback.scheduler import Scheduler
-
-    trained("default", steps=4, until=0)
-    space = launch(Scheduler(), app=HERE / "app.py")
-    assert space.client().predict(10, None, api_name="/train")["state"] == "finished"
