@@ -12,11 +12,11 @@ from nanogpt.config.settings import REPO_ID, is_free, is_int, typed
 from nanogpt.data.source import HUB_PREFIX
 from nanogpt.errors import UserError, require
 from nanogpt.evaluate.model import Model, Options
+from nanogpt.io.terminal import say
 from nanogpt.store import checkpoint, lock, scores
 from nanogpt.store.run import RunFolder
 from nanogpt.store.scores import Progress, Scores
 from nanogpt.store.status import Status, status
-from nanogpt.terminal import say
 
 if TYPE_CHECKING:
     from nanogpt.hub.catalog import Listing

@@ -8,8 +8,8 @@ import pytest
 from transformers import pipeline
 
 from nanogpt import Run, UserError
+from nanogpt.io.terminal import show
 from nanogpt.store import metrics
-from nanogpt.terminal import show
 from nanogpt.web.worker import in_worker
 from tests.runs import MICRO, rows, sample_text, wait_until
 

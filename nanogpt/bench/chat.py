@@ -20,16 +20,16 @@ from nanogpt.bench.isolated import in_new_process
 from nanogpt.config.settings import Overrides
 from nanogpt.data.chat_stream import Fitter, conversations_in
 from nanogpt.data.chat_template import ChatTemplate, Message
-from nanogpt.data.packing import pack
+from nanogpt.data.packing import FIRST, pack
 from nanogpt.data.split import validation_text
 from nanogpt.data.stream import training_pieces
 from nanogpt.data.tokenizer import Tokenizer
 from nanogpt.errors import UserError
+from nanogpt.io.text_files import Notify
 from nanogpt.model.batch import Batch
 from nanogpt.model.folder import load_model
 from nanogpt.model.hf import HFModel
 from nanogpt.model.interface import LanguageModel
-from nanogpt.packed import FIRST
 from nanogpt.runner import create, training
 from nanogpt.runner.backend import Backend
 from nanogpt.runner.events import Controls, Ended
@@ -37,7 +37,6 @@ from nanogpt.runner.request import TrainRequest
 from nanogpt.store import checkpoint
 from nanogpt.store.checkpoint import Checkpoint
 from nanogpt.store.run import RunFolder
-from nanogpt.text_files import Notify
 from nanogpt.train import execution as executions
 from nanogpt.train import hardware
 from nanogpt.train.checkpointer import restore

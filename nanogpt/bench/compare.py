@@ -22,9 +22,9 @@ from nanogpt.data.readers import Piece
 from nanogpt.data.split import validation_text, validation_tokens
 from nanogpt.data.stream import Span, token_stream
 from nanogpt.data.tokenizer import Tokenizer
+from nanogpt.io.text_files import Notify
 from nanogpt.runner.create import Draft
 from nanogpt.store.record import Execution, bits_per_byte
-from nanogpt.text_files import Notify
 from nanogpt.train import hardware
 from nanogpt.train.evaluation import evaluating, rows_of, summed_loss
 

@@ -14,10 +14,10 @@ from nanogpt import units
 from nanogpt.config.settings import DeviceKind, Settings
 from nanogpt.data.source import FrozenModel
 from nanogpt.errors import redact
+from nanogpt.io.terminal import table
 from nanogpt.runner.backend import Backend
 from nanogpt.store.live import Phase
 from nanogpt.store.record import Execution
-from nanogpt.terminal import table
 from nanogpt.train import estimates
 
 LOSS_TOLERANCE = 0.1  # nats, between a compiled step and the same eager one

@@ -20,9 +20,9 @@ from nanogpt.bench.models import BenchConfig
 from nanogpt.config.files import parse_pairs
 from nanogpt.config.settings import Overrides, typed
 from nanogpt.errors import UserError
+from nanogpt.io.text_files import Notify
 from nanogpt.model.spec import new_settings, spec_for
 from nanogpt.runner.backend import Backend
-from nanogpt.text_files import Notify
 from nanogpt.train import estimates, execution, hardware
 
 PORTABLE, NGRAM = "nanochat", "ngram"

@@ -5,7 +5,7 @@ from typing import Any
 
 from nanogpt import units
 from nanogpt.bench.models import GPT2, NANOCHAT, OURS
-from nanogpt.terminal import table
+from nanogpt.io.terminal import table
 
 _NAMES = {OURS: "ours", GPT2: "(a) GPT-2", NANOCHAT: "(b) NanoChat"}
 

@@ -16,9 +16,9 @@ from nanogpt.data.order import Cursor
 from nanogpt.data.stream import token_stream
 from nanogpt.data.tokenizer import GPT2_SIZE, gpt2_tokenizer
 from nanogpt.errors import UserError
+from nanogpt.io.text_files import Notify
 from nanogpt.model.spec import spec_for
 from nanogpt.runner.backend import Backend
-from nanogpt.text_files import Notify
 from nanogpt.train import execution as executions
 from nanogpt.train import hardware
 

@@ -8,8 +8,8 @@ from typer import Option
 
 from nanogpt.cli import options as o
 from nanogpt.errors import UserError, explain
-from nanogpt.terminal import messages as console
-from nanogpt.terminal import say, stream
+from nanogpt.io.terminal import messages as console
+from nanogpt.io.terminal import say, stream
 
 
 def chat(

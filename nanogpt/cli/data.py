@@ -10,7 +10,7 @@ from typer import Argument
 from nanogpt import units
 from nanogpt.cli import options as o
 from nanogpt.errors import UserError
-from nanogpt.terminal import say, show
+from nanogpt.io.terminal import say, show
 
 
 def data(source: o.SourceName, pairs: o.Pairs = None, as_json: o.AsJson = False) -> None:

@@ -11,8 +11,8 @@ from gradio_client.exceptions import AppError
 from huggingface_hub import get_token
 
 from nanogpt.errors import UserError, explain
-from nanogpt.hub_client import hub
-from nanogpt.terminal import say
+from nanogpt.io.hub_client import hub
+from nanogpt.io.terminal import say
 
 _TOKEN_HELP = "Set HF_TOKEN, or run `hf auth login`: the Space must know who you are, and whose quota to use."
 

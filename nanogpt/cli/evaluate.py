@@ -9,7 +9,7 @@ from typer import Option
 
 from nanogpt.cli import options as o
 from nanogpt.errors import UserError
-from nanogpt.terminal import escape_controls, messages, say, show, table
+from nanogpt.io.terminal import escape_controls, messages, say, show, table
 
 if TYPE_CHECKING:
     from nanogpt.api import Run

@@ -7,7 +7,7 @@ from typer import Exit, Option
 
 from nanogpt import units
 from nanogpt.cli import options as o
-from nanogpt.terminal import escape_controls, say, show
+from nanogpt.io.terminal import escape_controls, say, show
 
 
 def hardware(as_json: o.AsJson = False) -> None:

@@ -11,7 +11,7 @@ import typer
 from nanogpt import __version__
 from nanogpt.cli import chat, data, evaluate, machine, models, runs, serve, space, train
 from nanogpt.errors import UserError, explain
-from nanogpt.terminal import say
+from nanogpt.io.terminal import say
 
 app = typer.Typer(
     help="Train a GPT in resumable chunks, on a laptop, on many GPUs or on ZeroGPU.",

@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 import nanogpt
 from nanogpt.cli import options as o
-from nanogpt.terminal import say, stream
+from nanogpt.io.terminal import say, stream
 
 
 def sample(

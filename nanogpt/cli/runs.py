@@ -9,7 +9,7 @@ from typer import Argument, Option
 import nanogpt
 from nanogpt.cli import options as o
 from nanogpt.errors import UserError
-from nanogpt.terminal import escape_controls, say, table
+from nanogpt.io.terminal import escape_controls, say, table
 
 
 def list_runs(

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Option
 
-from nanogpt.terminal import say
+from nanogpt.io.terminal import say
 
 
 def serve(

@@ -8,7 +8,7 @@ from typer import Option
 
 from nanogpt.cli import options as o
 from nanogpt.errors import UserError
-from nanogpt.terminal import say, show
+from nanogpt.io.terminal import say, show
 
 
 def deploy(

@@ -11,7 +11,7 @@ from typer import Option
 
 import nanogpt
 from nanogpt.cli import options as o
-from nanogpt.terminal import say, show
+from nanogpt.io.terminal import say, show
 
 
 def train(

@@ -16,7 +16,7 @@ from nanogpt.data.tokenizer import (
     trained_tokenizer,
 )
 from nanogpt.errors import UserError
-from nanogpt.text_files import Notify
+from nanogpt.io.text_files import Notify
 
 BPE_TRAINING_BYTES = 100 * 10**6
 

@@ -16,7 +16,7 @@ from nanogpt.data.readers.parquet import decoding_parquet
 from nanogpt.data.readers.records import ChatColumns
 from nanogpt.data.shards import ParquetShard, Shard, holds_conversations, write_shard
 from nanogpt.data.source import HUB_PREFIX, File, Source, digest
-from nanogpt.hub_client import hub_errors
+from nanogpt.io.hub_client import hub_errors
 
 _SMALL_HUB_SPLIT_ROWS = 100
 

@@ -16,8 +16,8 @@ from nanogpt.data.readers.conversations import PROMPT_NAMES, RESPONSE_NAMES, fin
 from nanogpt.data.readers.excel import SheetNeeded, sheet_names
 from nanogpt.data.readers.records import ChatColumns, Conversation, Located, Message
 from nanogpt.errors import UserError
-from nanogpt.text_files import Notify
-from nanogpt.unpacking import unzipped
+from nanogpt.io.text_files import Notify
+from nanogpt.io.unpacking import unzipped
 
 SHEET, TEXT = "sheet", "text_column"
 PROMPT, RESPONSE, SYSTEM = CHAT = ("prompt_column", "response_column", "system_column")

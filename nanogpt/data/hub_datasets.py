@@ -17,7 +17,7 @@ from nanogpt.data.selection import SPLIT_WORDS
 from nanogpt.data.shards import ChatShard, ParquetShard
 from nanogpt.data.source import HUB_PREFIX, File, HubSplit, Source
 from nanogpt.errors import Unreachable, UserError
-from nanogpt.hub_client import hub, hub_errors
+from nanogpt.io.hub_client import hub, hub_errors
 from nanogpt.units import size
 
 MAX_CONVERTED_BYTES = 20 * 10**9

@@ -12,7 +12,7 @@ from nanogpt.data.selection import find_splits, for_training, list_files, printa
 from nanogpt.data.shards import SMALL_BYTES, ParquetShard, Shard, TokenShard
 from nanogpt.data.source import File, Source, digest
 from nanogpt.errors import UserError
-from nanogpt.unpacking import unzipped
+from nanogpt.io.unpacking import unzipped
 
 _FEW_ROWS = 100  # fewer documents than this are cut into pieces, so that a validation share can be taken
 

@@ -9,8 +9,10 @@ import numpy as np
 
 from nanogpt.data.chat_template import Rendered
 from nanogpt.data.tokenizer import Tokens
-from nanogpt.packed import FIRST, LABEL
 
+LABEL = 1 << 31  # the model is trained to predict this token
+FIRST = 1 << 30  # a conversation starts here
+ID_MASK = FIRST - 1
 OPEN_ROWS = 64  # that a conversation may be put in; this bounds the time that packing takes
 
 

@@ -15,7 +15,7 @@ from nanogpt.data.readers.records import RULES
 from nanogpt.data.readers.unread import UNREAD_FORMATS
 from nanogpt.data.tokenizer import FILES as TOKENIZER_FILES
 from nanogpt.errors import UserError
-from nanogpt.text_files import Notify
+from nanogpt.io.text_files import Notify
 
 SPLIT_WORDS = {  # those of `datasets`
     "train": ("train", "training"),

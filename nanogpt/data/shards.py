@@ -18,7 +18,7 @@ from nanogpt.data.readers.parquet import holds_tokens, parquet_column, rows_of
 from nanogpt.data.readers.records import PIECE_LENGTH, Content, Conversation
 from nanogpt.data.tokenizer import cut
 from nanogpt.errors import UserError
-from nanogpt.files import atomic_write
+from nanogpt.io.files import atomic_write
 
 BLOCK_BYTES = 2**20  # the size of a row group in `write_shard`
 MAX_BLOCK_BYTES = 16 * 2**20  # a larger row group is read as several blocks

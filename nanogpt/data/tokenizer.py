@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from nanogpt.errors import UserError
-from nanogpt.hub_client import hub, hub_errors
+from nanogpt.io.hub_client import hub, hub_errors
 
 Tokens = NDArray[Any]  # uint16, or uint32 for a vocabulary over 65,536
 

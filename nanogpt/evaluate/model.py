@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from nanogpt.config.settings import is_int
 from nanogpt.errors import require
+from nanogpt.io.terminal import say
 from nanogpt.store.scores import Progress, Scores
-from nanogpt.terminal import say
 
 if TYPE_CHECKING:
     from nanogpt.evaluate.inference import LoadedModel

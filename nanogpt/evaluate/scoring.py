@@ -20,6 +20,7 @@ from nanogpt.data.split import measured_tokens
 from nanogpt.data.tokenizer import Tokenizer, Tokens
 from nanogpt.errors import UserError
 from nanogpt.hub.pretrained import Pretrained, load_pretrained
+from nanogpt.io.text_files import Notify
 from nanogpt.model.folder import load_model
 from nanogpt.model.interface import LanguageModel
 from nanogpt.model.spec import new_settings
@@ -28,7 +29,6 @@ from nanogpt.store.prompting import chat_template_for
 from nanogpt.store.record import VALIDATION_FILE, Record
 from nanogpt.store.run import RunFolder
 from nanogpt.store.validation import check_validation, validation_conversations
-from nanogpt.text_files import Notify
 from nanogpt.train import hardware
 from nanogpt.train.evaluation import Score, evaluating, score, score_chat
 

@@ -16,13 +16,13 @@ from nanogpt.errors import UserError, require
 from nanogpt.evaluate.inference import LoadedModel
 from nanogpt.evaluate.tasks import TASKS, Items, load_items, parse
 from nanogpt.export import card
-from nanogpt.files import atomic_write
 from nanogpt.hub import mirror
+from nanogpt.io.files import atomic_write
+from nanogpt.io.text_files import Notify
 from nanogpt.store import lock, scores
 from nanogpt.store.record import Record
 from nanogpt.store.run import RunFolder
 from nanogpt.store.scores import TITLES, Accuracy, Progress, Scores, TaskName, TaskScore
-from nanogpt.text_files import Notify
 
 # Of each task from the Hub, so that a CPU takes minutes.
 SAMPLE_ITEMS, LARGE_SAMPLE_ITEMS, LARGE_PARAMETERS = 500, 100, 200 * 10**6

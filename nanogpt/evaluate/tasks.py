@@ -17,9 +17,9 @@ from nanogpt.data.readers import RECORD_FORMATS, ReadOptions, format_of, read_re
 from nanogpt.data.readers.columns import check_text, plain_name
 from nanogpt.data.readers.records import Located, Record
 from nanogpt.errors import UserError
-from nanogpt.hub_client import hub_errors
+from nanogpt.io.hub_client import hub_errors
+from nanogpt.io.text_files import Notify
 from nanogpt.store.scores import TITLES, TaskName
-from nanogpt.text_files import Notify
 
 
 class Task(NamedTuple):

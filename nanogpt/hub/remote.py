@@ -11,7 +11,7 @@ from huggingface_hub import errors, get_token
 
 from nanogpt.errors import Unreachable, UserError
 from nanogpt.hub.repos import MAX_COMMITS, SQUASH_MARK, Repo
-from nanogpt.hub_client import hub, hub_errors
+from nanogpt.io.hub_client import hub, hub_errors
 from nanogpt.store import inventory, privacy
 from nanogpt.store.checkpoint import MANIFEST, OPTIMIZER, RECORD, Checkpoint, Damaged
 from nanogpt.store.formats import FORMAT

@@ -13,7 +13,7 @@ from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperation
 from huggingface_hub.hf_api import RepoSibling
 
 from nanogpt.errors import Unreachable, UserError
-from nanogpt.hub_client import hub, hub_errors
+from nanogpt.io.hub_client import hub, hub_errors
 
 warnings.filterwarnings("ignore", "It seems that you are about to commit a data file")  # the sample, or shared data
 

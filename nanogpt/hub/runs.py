@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field, ValidationError
 from nanogpt.errors import Unreachable, UserError
 from nanogpt.hub.remote import checkpoint_at
 from nanogpt.hub.repos import RUN_TAG, Repo, read_file
-from nanogpt.hub_client import hub, hub_errors
+from nanogpt.io.hub_client import hub, hub_errors
 from nanogpt.store.checkpoint import MANIFEST, RECORD
 from nanogpt.store.metrics import MAX_CHARTED, Point
 from nanogpt.store.record import Count, Record

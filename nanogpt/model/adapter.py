@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 
 from nanogpt.config.settings import REPO_ID
 from nanogpt.errors import UserError
-from nanogpt.hub_client import hub, hub_errors
+from nanogpt.io.hub_client import hub, hub_errors
 from nanogpt.model.spec import ADAPTER_CONFIG, Config
 
 BASE_FOLDER = "base"  # in a run's folder; also the name that its adapter gives a base that is kept there

@@ -14,14 +14,14 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from nanogpt.data.packing import FIRST, LABEL
 from nanogpt.errors import UserError
-from nanogpt.hub_client import hub, hub_errors
+from nanogpt.io.hub_client import hub, hub_errors
 from nanogpt.model.adapter import BASE_FILES
 from nanogpt.model.batch import IGNORED, Batch, packed_mask
 from nanogpt.model.interface import Compiler, LanguageModel, trainable_state
 from nanogpt.model.modeling_ngram import NGramConfig, NGramForCausalLM
 from nanogpt.model.remote_code import without_code
-from nanogpt.packed import FIRST, LABEL
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()

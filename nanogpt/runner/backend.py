@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from nanogpt.config.settings import DeviceKind
+from nanogpt.io.text_files import Notify
 from nanogpt.runner.cost import Cost
 from nanogpt.runner.events import Controls, Event, Waiting
 from nanogpt.store.live import ChunkReport
 from nanogpt.store.record import Record
-from nanogpt.text_files import Notify
 from nanogpt.train import hardware
 from nanogpt.train.chunk import run_chunk
 from nanogpt.train.request import ChunkRequest

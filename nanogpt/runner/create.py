@@ -26,6 +26,7 @@ from nanogpt.data.tokenizer import GPT2_SIZE, Tokenizer
 from nanogpt.data.validation_rows import validation_rows
 from nanogpt.errors import UserError
 from nanogpt.hub.pretrained import Pretrained, load_pretrained
+from nanogpt.io.text_files import Notify
 from nanogpt.model.folder import config_for, new_model, write_config
 from nanogpt.model.spec import spec_for
 from nanogpt.runner import data_defaults
@@ -38,7 +39,6 @@ from nanogpt.store.checkpoint import Checkpoint
 from nanogpt.store.record import PRIVATE, VALIDATION_FILE, Data, Record
 from nanogpt.store.run import RunFolder
 from nanogpt.store.validation import write_chat_validation, write_validation
-from nanogpt.text_files import Notify
 from nanogpt.train import estimates
 
 LITTLE_DATA = 10**6  # tokens

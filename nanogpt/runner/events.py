@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from nanogpt import units
+from nanogpt.io.text_files import Notify
 from nanogpt.store.live import State
 from nanogpt.store.record import Record
 from nanogpt.store.run import RunFolder
-from nanogpt.text_files import Notify
 
 POLL_SECONDS = 0.25
 RETRY_WAITS = (2, 4, 8, 16, 30)  # seconds

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import NoReturn
 
 from nanogpt.errors import Unreachable
+from nanogpt.io.text_files import Notify
 from nanogpt.runner import events
 from nanogpt.runner.backend import Backend, Booking
 from nanogpt.runner.cost import Cost
@@ -18,7 +19,6 @@ from nanogpt.store import checkpoint, tensorboard
 from nanogpt.store.checkpoint import Checkpoint, Damaged
 from nanogpt.store.live import ChunkReport
 from nanogpt.store.record import Record
-from nanogpt.text_files import Notify
 from nanogpt.train.preload import may_compile, preload
 from nanogpt.train.request import CHUNK_SECONDS, ChunkRequest
 from nanogpt.train.stoppable import Stopped, unless_stopped

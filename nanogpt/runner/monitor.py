@@ -8,9 +8,9 @@ from contextlib import contextmanager, nullcontext
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from nanogpt.io.terminal import escape_controls, messages, say
 from nanogpt.store import checkpoint, metrics
 from nanogpt.store.run import RunFolder
-from nanogpt.terminal import escape_controls, messages, say
 
 POLL_SECONDS = 0.25
 

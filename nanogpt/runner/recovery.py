@@ -10,13 +10,13 @@ from nanogpt.hub import mirror, set_aside
 from nanogpt.hub.choice import Choice, Diverged, choose
 from nanogpt.hub.pull import fetch_parts, pull, with_withheld
 from nanogpt.hub.remote import Remote, inspect
+from nanogpt.io.text_files import Notify
 from nanogpt.runner.events import Waiting
 from nanogpt.runner.overrides import reconcile
 from nanogpt.runner.request import TrainRequest
 from nanogpt.store import checkpoint, inventory, named_data
 from nanogpt.store.checkpoint import RECORD, Checkpoint, Damaged
 from nanogpt.store.run import RunFolder
-from nanogpt.text_files import Notify
 
 
 @dataclass(frozen=True)

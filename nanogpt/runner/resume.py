@@ -12,6 +12,7 @@ from nanogpt.hub.choice import Choice, choose
 from nanogpt.hub.pretrained import fetch_base
 from nanogpt.hub.pull import complete
 from nanogpt.hub.remote import Remote, ensure_model_repo, inspect
+from nanogpt.io.text_files import Notify
 from nanogpt.runner import create, events
 from nanogpt.runner.backend import Backend
 from nanogpt.runner.events import Waiting
@@ -24,7 +25,6 @@ from nanogpt.store.checkpoint import Checkpoint
 from nanogpt.store.record import PRIVATE, Record
 from nanogpt.store.run import RunFolder
 from nanogpt.store.validation import check_data
-from nanogpt.text_files import Notify
 from nanogpt.train.stoppable import Stopped
 
 WATCH_SECONDS = 10.0  # between two looks at a run that another machine may be training

@@ -11,7 +11,7 @@ from nanogpt.data.corpus import resolve_source, resolve_uploads, resolve_validat
 from nanogpt.data.readers import ReadOptions
 from nanogpt.data.source import HUB_PREFIX, Source
 from nanogpt.errors import UserError
-from nanogpt.text_files import Notify
+from nanogpt.io.text_files import Notify
 
 
 class NoDefaultData(UserError):

@@ -9,9 +9,9 @@ from dataclasses import replace
 
 from nanogpt.errors import UserError, explain
 from nanogpt.export import card
-from nanogpt.files import atomic_write
 from nanogpt.hub import mirror
 from nanogpt.hub.mirror import Mirror
+from nanogpt.io.files import atomic_write
 from nanogpt.runner.backend import Backend
 from nanogpt.runner.events import Controls, Ended, EndOfStart, Event, Notice, Saved, Waiting
 from nanogpt.runner.loop import Runner

@@ -14,7 +14,7 @@ from pydantic_core import from_json
 
 from nanogpt.data.source import digest
 from nanogpt.errors import UserError
-from nanogpt.files import atomic_write
+from nanogpt.io.files import atomic_write
 from nanogpt.model.spec import ADAPTER_CONFIG, ADAPTER_WEIGHTS, SPECS, WEIGHTS, ModelSpec, spec_for
 from nanogpt.store.formats import FORMAT, upgraded
 from nanogpt.store.record import Record

@@ -12,7 +12,7 @@ from typing import Generic, Literal, TypeVar
 from pydantic import ConfigDict, Field, ValidationError
 
 from nanogpt.data.source import FrozenModel
-from nanogpt.files import atomic_write
+from nanogpt.io.files import atomic_write
 from nanogpt.store.record import Count, Seconds
 
 State = Literal["new", "running", "paused", "out_of_quota", "finished", "failed"]

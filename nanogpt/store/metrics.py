@@ -10,7 +10,7 @@ from typing import IO, Any, NamedTuple
 
 from pydantic_core import from_json
 
-from nanogpt.files import atomic_write
+from nanogpt.io.files import atomic_write
 
 Row = dict[str, Any]
 

@@ -3,7 +3,7 @@
 from nanogpt.data.chat_template import ChatTemplate
 from nanogpt.data.system_prompt import CONFIG, with_system_prompt
 from nanogpt.data.tokenizer import Tokenizer
-from nanogpt.files import atomic_write
+from nanogpt.io.files import atomic_write
 from nanogpt.store.checkpoint import Checkpoint
 from nanogpt.store.record import PRIVATE, Record
 

@@ -8,7 +8,7 @@ from typing import Annotated, Literal, NamedTuple
 from pydantic import Field, TypeAdapter, ValidationError
 
 from nanogpt.data.source import FrozenModel
-from nanogpt.files import atomic_write
+from nanogpt.io.files import atomic_write
 from nanogpt.store.record import Count, Lineage, Record, descends
 
 FILE = "scores.json"

@@ -20,13 +20,13 @@ from nanogpt.data.source import digest
 from nanogpt.data.split import MAX_VALIDATION_TOKENS, DatasetStats, validation_text, validation_tokens
 from nanogpt.data.tokenizer import Tokenizer
 from nanogpt.errors import UserError
-from nanogpt.files import atomic_write
+from nanogpt.io.files import atomic_write
+from nanogpt.io.text_files import Notify
 from nanogpt.store import named_data
 from nanogpt.store.checkpoint import Checkpoint
 from nanogpt.store.prompting import chat_template_for
 from nanogpt.store.record import VALIDATION_FILE, Data, Record
 from nanogpt.store.run import RunFolder
-from nanogpt.text_files import Notify
 
 
 def write_validation(pieces: Iterable[Piece], tokenizer: Tokenizer, folder: Path) -> float:

@@ -11,7 +11,7 @@ import gradio as gr
 
 from nanogpt.config.files import inherited
 from nanogpt.errors import Unreachable, UserError
-from nanogpt.hub_client import hub, hub_errors
+from nanogpt.io.hub_client import hub, hub_errors
 
 LOCAL_USER = "the local user"
 _TRUST_SECONDS = 300

@@ -8,7 +8,7 @@ from functools import partial
 
 from nanogpt.api import Run
 from nanogpt.errors import Unreachable, UserError, explain
-from nanogpt.hub_client import hub, hub_errors
+from nanogpt.io.hub_client import hub, hub_errors
 from nanogpt.runner.request import TrainRequest
 from nanogpt.runner.training import fetch, push_again
 from nanogpt.store import checkpoint, lock

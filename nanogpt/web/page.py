@@ -5,7 +5,7 @@ import os
 
 import gradio as gr
 
-from nanogpt.hub_client import page_of
+from nanogpt.io.hub_client import page_of
 from nanogpt.web import access, markup
 from nanogpt.web.downloads import build_download_tab
 from nanogpt.web.new_run_tab import build_new_run_tab

@@ -16,7 +16,7 @@ from nanogpt.errors import UserError, explain
 from nanogpt.hub import catalog
 from nanogpt.hub import runs as hub_runs
 from nanogpt.hub.runs import HubRun
-from nanogpt.hub_client import hub, hub_errors
+from nanogpt.io.hub_client import hub, hub_errors
 from nanogpt.store import checkpoint
 from nanogpt.store.live import StatusFile
 from nanogpt.store.run import home

@@ -15,7 +15,7 @@ from nanogpt.config.files import from_variables
 from nanogpt.config.settings import FINEWEB_EDU, SAMPLE, typed
 from nanogpt.errors import Unreachable, UserError, explain
 from nanogpt.hub import catalog
-from nanogpt.hub_client import hub, hub_errors
+from nanogpt.io.hub_client import hub, hub_errors
 from nanogpt.runner.backend import Backend
 from nanogpt.runner.events import Controls, Ended, Event, Notice
 from nanogpt.runner.request import TrainRequest

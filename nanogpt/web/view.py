@@ -13,7 +13,7 @@ from nanogpt.bench.doctor import cost_notice
 from nanogpt.config.files import SPACE_VARIABLE
 from nanogpt.errors import UserError, explain
 from nanogpt.export.chart import line_chart
-from nanogpt.hub_client import page_of
+from nanogpt.io.hub_client import page_of
 from nanogpt.runner.cost import MIN_STEPS, Cost, slider_range
 from nanogpt.runner.plan import Plan, sized_settings
 from nanogpt.store import checkpoint, lock, metrics

@@ -10,13 +10,13 @@ from dataclasses import dataclass
 
 from nanogpt import units
 from nanogpt.config.settings import DeviceKind
-from nanogpt.hub_client import hub
+from nanogpt.io.hub_client import hub
+from nanogpt.io.text_files import Notify
 from nanogpt.runner.backend import Backend, Booking, Session
 from nanogpt.runner.cost import Cost
 from nanogpt.runner.events import Controls, EndOfStart, Event, HandOver, Waiting, back_off
 from nanogpt.store.live import ChunkReport
 from nanogpt.store.record import Record
-from nanogpt.text_files import Notify
 from nanogpt.train.estimates import ZEROGPU_MEMORY
 from nanogpt.train.request import ChunkRequest
 from nanogpt.train.stoppable import Stopped

@@ -14,7 +14,7 @@ from nanogpt.config.settings import REPO_ID, SAMPLE
 from nanogpt.data.corpus import is_on_hub
 from nanogpt.errors import Unreachable, UserError
 from nanogpt.hub.repos import squash_mark
-from nanogpt.hub_client import hub, hub_errors, page_of
+from nanogpt.io.hub_client import hub, hub_errors, page_of
 from nanogpt.model.spec import new_settings
 from nanogpt.store.run import DEFAULT_NAME, RunFolder
 

@@ -10,11 +10,10 @@ from hypothesis import strategies as st
 
 from nanogpt.data.chat_stream import Fitter
 from nanogpt.data.chat_template import ChatTemplate, Rendered, with_plain_template
-from nanogpt.data.packing import pack
+from nanogpt.data.packing import FIRST, ID_MASK, LABEL, pack
 from nanogpt.data.thoughts import without_empty_thought
 from nanogpt.data.tokenizer import byte_tokenizer, hf_tokenizer, trained_tokenizer
 from nanogpt.errors import UserError
-from nanogpt.packed import FIRST, ID_MASK, LABEL
 from tests.runs import sample_text
 
 SPECIAL = ["<|im_start|>", "<|im_end|>", "<start_of_turn>", "<end_of_turn>"]

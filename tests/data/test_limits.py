@@ -9,7 +9,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from nanogpt import unpacking
 from nanogpt.data.chat_stats import ChatStats
 from nanogpt.data.chat_stream import Fitter, conversations_in
 from nanogpt.data.chat_template import ChatTemplate, with_plain_template
@@ -19,6 +18,7 @@ from nanogpt.data.split import DatasetStats, validation_text
 from nanogpt.data.tokenizer import Tokenizer, byte_tokenizer
 from nanogpt.errors import UserError
 from nanogpt.evaluate.inference import newest_turns
+from nanogpt.io import unpacking
 from tests.data.test_chat_template import trl_template
 from tests.data.test_conversations import chat, resolved, saved, workbook
 

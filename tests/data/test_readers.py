@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nanogpt import unpacking
 from nanogpt.data.corpus import local_files
 from nanogpt.data.readers import ReadOptions, columns, delimited, read, records
 from nanogpt.data.shards import joined
 from nanogpt.errors import UserError
+from nanogpt.io import unpacking
 from tests.runs import parquet
 
 DOCS = ["Café, “one”; two", 'She said "hi"\nand left']

@@ -10,9 +10,10 @@ import httpx2
 import pytest
 from huggingface_hub import ModelCard
 
-from nanogpt import Run, hub_client
+from nanogpt import Run
 from nanogpt.cli.main import main
 from nanogpt.errors import Unreachable, UserError
+from nanogpt.io import hub_client
 from tests.loopback.hub import Fault
 from tests.runs import train, trained
 

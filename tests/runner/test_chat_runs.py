@@ -9,10 +9,10 @@ from nanogpt.data.chat_stream import chat_stream
 from nanogpt.data.chat_template import ChatTemplate
 from nanogpt.data.corpus import Corpus
 from nanogpt.data.order import Cursor
+from nanogpt.data.packing import FIRST, ID_MASK
 from nanogpt.data.tokenizer import Tokenizer
 from nanogpt.errors import UserError
 from nanogpt.evaluate.scoring import score_run
-from nanogpt.packed import FIRST, ID_MASK
 from nanogpt.runner.backend import Backend
 from nanogpt.runner.create import draft
 from nanogpt.runner.data_defaults import batch_size_for, context_for

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import huggingface_hub
 
-from nanogpt.hub_client import hub
+from nanogpt.io.hub_client import hub
 
 
 def test_a_fork_does_not_wait_for_the_hub_clients_connection_pool():

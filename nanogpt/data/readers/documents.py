@@ -12,9 +12,9 @@ from nanogpt.data.readers import extraction
 from nanogpt.data.readers.records import PIECE_LENGTH, Piece, ReadOptions
 from nanogpt.data.tokenizer import cut
 from nanogpt.errors import UserError
-from nanogpt.text_files import read_text
+from nanogpt.io.text_files import read_text
+from nanogpt.io.unpacking import open_bytes
 from nanogpt.units import size
-from nanogpt.unpacking import open_bytes
 
 WEB_FORMATS = (".html", ".htm", ".xhtml")
 DOCUMENT_FORMATS = (".pdf", ".docx", *WEB_FORMATS)

@@ -16,7 +16,7 @@ from nanogpt.data.readers.contents import show_layout
 from nanogpt.data.readers.conversations import Layout
 from nanogpt.data.readers.records import Located, ReadOptions, Record
 from nanogpt.errors import UserError
-from nanogpt.unpacking import check_repeats
+from nanogpt.io.unpacking import check_repeats
 
 _CHECKED_BYTES = 50 * 10**6  # a larger file is not read through before a run begins
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from nanogpt.data.readers.records import PIECE_LENGTH, Piece, ReadOptions
 from nanogpt.data.tokenizer import cut
-from nanogpt.text_files import read_text
+from nanogpt.io.text_files import read_text
 
 
 def read_plain(path: Path, reading: ReadOptions) -> Iterator[Piece]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from nanogpt.config.settings import Overrides
 from nanogpt.errors import UserError
-from nanogpt.text_files import Notify, read_text
+from nanogpt.io.text_files import Notify, read_text
 from nanogpt.units import size
 
 RULES = 3  # the version of the rules by which files are read and conversations rendered; a stored run keeps its own

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from nanogpt.errors import UserError
-from nanogpt.unpacking import open_bytes
+from nanogpt.io.unpacking import open_bytes
 
 _AS_DOCUMENT = "Save it as .docx, .pdf or .txt."
 _AS_TABLE = "Save it as .xlsx or .csv."

@@ -18,7 +18,7 @@ from nanogpt.export.gguf.refusal import require
 from nanogpt.export.gguf.vocabulary import Vocabulary
 from nanogpt.export.gguf.weights import Weights
 from nanogpt.export.verify import check_logits
-from nanogpt.files import atomic_write
+from nanogpt.io.files import atomic_write
 from nanogpt.model.spec import WEIGHTS
 
 Quantization = Literal["q8_0", "f16", "f32"]

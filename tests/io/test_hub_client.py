@@ -7,8 +7,8 @@ import pytest
 from huggingface_hub import HfFileSystem, constants, file_download
 from huggingface_hub.utils import _http
 
-from nanogpt import hub_client
 from nanogpt.errors import Unreachable
+from nanogpt.io import hub_client
 from tests.loopback.server import Reply
 
 REPO = "owner/run"

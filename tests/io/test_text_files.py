@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nanogpt import text_files, unpacking
 from nanogpt.data.description import describe
 from nanogpt.data.readers import ReadOptions, json_records, records
 from nanogpt.errors import UserError
+from nanogpt.io import text_files, unpacking
 from tests.data.test_readers import DOCS, LINES, documents
 
 RUSSIAN = "Утром шёл дождь, а вечером выпал снег.\n"

@@ -14,8 +14,9 @@ import pytest
 from huggingface_hub import constants
 from huggingface_hub.utils._xet import abort_xet_session
 
-from nanogpt import Run, UserError, hub_client
+from nanogpt import Run, UserError
 from nanogpt.errors import Unreachable
+from nanogpt.io import hub_client
 from tests.loopback.hub import Fault, refusal
 from tests.loopback.server import Reply
 from tests.loopback.xet import XetHub

@@ -9,7 +9,7 @@ from pathlib import Path
 from charset_normalizer import from_bytes
 
 from nanogpt.errors import UserError
-from nanogpt.unpacking import open_bytes
+from nanogpt.io.unpacking import open_bytes
 
 _BLOCK = 2**20
 _OTHER_SCRIPT = re.compile(rb"[\xc0-\xff]{5}")  # no word in Windows-1252 has so many accented letters in a row
