@@ -2,14 +2,14 @@
 
 import spaces
 
-import nanogpt.zerogpu.unpatch  # noqa: F401  # first, before any module of ours can bind one of torch's fakes
+import nanogpt.backends.zerogpu.unpatch  # noqa: F401  # first, before any module of ours can bind one of torch's fakes
+from nanogpt.backends.zerogpu.backend import backend_for
+from nanogpt.backends.zerogpu.worker import run_in_worker
 from nanogpt.store.live import ChunkReport
 from nanogpt.train.request import ChunkRequest
 from nanogpt.web.page import build_page
 from nanogpt.web.server import serve
 from nanogpt.web.state import AppState
-from nanogpt.zerogpu.backend import backend_for
-from nanogpt.zerogpu.worker import run_in_worker
 
 
 @spaces.GPU(duration=lambda request: request.seconds)

@@ -19,10 +19,10 @@ from nanogpt.store.scores import Progress, Scores
 from nanogpt.store.status import Status, status
 
 if TYPE_CHECKING:
+    from nanogpt.backends.events import Controls, Event
+    from nanogpt.backends.local import Backend
     from nanogpt.hub.catalog import Listing
-    from nanogpt.runner.backend import Backend
     from nanogpt.runner.comparison import Comparison
-    from nanogpt.runner.events import Controls, Event
     from nanogpt.runner.manage import Deletion
     from nanogpt.train.evaluation import Score
 
@@ -84,7 +84,7 @@ class Run:
         require(steps_per_request is None or is_int(steps_per_request, 1), "steps_per_request must be 1 or more.")
         require(keep in (None, "local", "hub"), 'keep must be "local" or "hub".')
         require(on_metrics is None or callable(on_metrics), "on_metrics must be a function that takes a dict.")
-        from nanogpt.runner.events import Controls
+        from nanogpt.backends.events import Controls
         from nanogpt.runner.foreground import train_in_foreground
         from nanogpt.runner.monitor import Monitor
         from nanogpt.runner.request import TrainRequest

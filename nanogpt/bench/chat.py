@@ -13,6 +13,8 @@ from typing import Any
 
 import torch
 
+from nanogpt.backends.events import Controls, Ended
+from nanogpt.backends.local import Backend
 from nanogpt.bench import trl_baseline
 from nanogpt.bench.compare import summarize
 from nanogpt.bench.drafts import save_draft
@@ -31,8 +33,6 @@ from nanogpt.model.folder import load_model
 from nanogpt.model.hf import HFModel
 from nanogpt.model.interface import LanguageModel
 from nanogpt.runner import create, training
-from nanogpt.runner.backend import Backend
-from nanogpt.runner.events import Controls, Ended
 from nanogpt.runner.request import TrainRequest
 from nanogpt.store import checkpoint
 from nanogpt.store.checkpoint import Checkpoint

@@ -11,11 +11,11 @@ import torch
 
 import nanogpt
 from nanogpt import units
+from nanogpt.backends.local import Backend
 from nanogpt.config.settings import DeviceKind, Settings
 from nanogpt.data.source import FrozenModel
 from nanogpt.errors import redact
 from nanogpt.io.terminal import table
-from nanogpt.runner.backend import Backend
 from nanogpt.store.live import Phase
 from nanogpt.store.record import Execution
 from nanogpt.train import estimates

@@ -15,22 +15,22 @@ from dataclasses import replace
 from pathlib import Path
 
 from nanogpt import units
+from nanogpt.backends.events import Controls, Ended, Event, HandOver, Waiting
+from nanogpt.backends.local import Backend
+from nanogpt.backends.zerogpu import booking
 from nanogpt.bench.diagnosis import ChunkResult, Diagnosis
 from nanogpt.bench.drafts import full_size_draft, save_draft
 from nanogpt.config.settings import SAMPLE, DeviceKind, Overrides
 from nanogpt.errors import UserError, explain
 from nanogpt.model.spec import new_settings
 from nanogpt.runner import training
-from nanogpt.runner.backend import Backend
 from nanogpt.runner.create import Draft
-from nanogpt.runner.events import Controls, Ended, Event, HandOver, Waiting
 from nanogpt.runner.request import TrainRequest
 from nanogpt.store import checkpoint
 from nanogpt.store.live import ChunkReport
 from nanogpt.store.record import Pace, Record
 from nanogpt.store.run import RunFolder
 from nanogpt.train import estimates
-from nanogpt.zerogpu import booking
 
 SETTINGS: dict[DeviceKind, Overrides] = {"gpu": {"preset": "small"}, "cpu": {"preset": "tiny"}}
 COMPARED_STEPS = 10  # all of the eager chunk

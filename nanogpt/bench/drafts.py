@@ -3,10 +3,10 @@
 from dataclasses import replace
 from pathlib import Path
 
+from nanogpt.backends.local import Backend
 from nanogpt.config.settings import Overrides
 from nanogpt.io.text_files import Notify
 from nanogpt.runner import create
-from nanogpt.runner.backend import Backend
 from nanogpt.runner.create import Draft
 from nanogpt.store import lock
 from nanogpt.store.run import RunFolder

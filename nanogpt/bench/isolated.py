@@ -14,13 +14,13 @@ from typing import Any, TypeVar, get_args
 
 import torch
 
+from nanogpt.backends.events import Controls, Ended
+from nanogpt.backends.local import Backend
 from nanogpt.bench.compare import new_process, summarize, take_steps
 from nanogpt.bench.drafts import full_size_draft, save_draft
 from nanogpt.bench.models import BenchConfig
 from nanogpt.config.settings import DeviceKind, Overrides
 from nanogpt.errors import UserError
-from nanogpt.runner.backend import Backend
-from nanogpt.runner.events import Controls, Ended
 from nanogpt.runner.request import TrainRequest
 from nanogpt.runner.training import train
 from nanogpt.store.live import ChunkReport, Phase

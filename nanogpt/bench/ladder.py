@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from nanogpt.backends.local import Backend
 from nanogpt.bench import compare
 from nanogpt.bench.compare import BenchData, summarize
 from nanogpt.bench.drafts import full_size_draft
@@ -22,7 +23,6 @@ from nanogpt.config.settings import Overrides, typed
 from nanogpt.errors import UserError
 from nanogpt.io.text_files import Notify
 from nanogpt.model.spec import new_settings, spec_for
-from nanogpt.runner.backend import Backend
 from nanogpt.train import estimates, execution, hardware
 
 PORTABLE, NGRAM = "nanochat", "ngram"

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from nanogpt.backends.local import Backend
 from nanogpt.bench import compare, isolated, ladder
 from nanogpt.bench.compare import BenchData, summarize
 from nanogpt.bench.drafts import full_size_draft
@@ -18,7 +19,6 @@ from nanogpt.data.tokenizer import GPT2_SIZE, gpt2_tokenizer
 from nanogpt.errors import UserError
 from nanogpt.io.text_files import Notify
 from nanogpt.model.spec import spec_for
-from nanogpt.runner.backend import Backend
 from nanogpt.train import execution as executions
 from nanogpt.train import hardware
 

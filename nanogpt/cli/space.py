@@ -24,7 +24,7 @@ def deploy(
     dry_run: Annotated[bool, Option("--dry-run", help="Show everything, and change nothing.")] = False,
 ) -> None:
     """Create or update a ZeroGPU Space that runs this app."""
-    from nanogpt.zerogpu.deploy import EXPIRING_TOKEN, Deployment
+    from nanogpt.backends.zerogpu.deploy import EXPIRING_TOKEN, Deployment
 
     chosen = {"RUN": run, "PRESET": preset, "DATA": data, "STEPS": steps, "HUB_REPO": hub, "TRAINERS": trainers}
     variables = {f"NANOGPT_{key}": str(value) for key, value in chosen.items() if value is not None}

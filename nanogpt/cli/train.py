@@ -73,10 +73,10 @@ def plan(
     import tempfile
     from pathlib import Path
 
+    from nanogpt.backends.local import Backend
+    from nanogpt.backends.zerogpu.backend import ZeroGPUBackend
+    from nanogpt.plan.plan import Plan
     from nanogpt.runner import create
-    from nanogpt.runner.backend import Backend
-    from nanogpt.runner.plan import Plan
-    from nanogpt.zerogpu.backend import ZeroGPUBackend
 
     is_zerogpu = device in ("zerogpu", "gpu")
     backend = ZeroGPUBackend() if is_zerogpu else Backend()

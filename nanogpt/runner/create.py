@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nanogpt import units
+from nanogpt.backends.local import Backend
 from nanogpt.config.presets import LENGTHS
 from nanogpt.config.settings import MAX_STEPS, Overrides, Settings, typed
 from nanogpt.data import advice
@@ -29,10 +30,9 @@ from nanogpt.hub.pretrained import Pretrained, load_pretrained
 from nanogpt.io.text_files import Notify
 from nanogpt.model.folder import config_for, new_model, write_config
 from nanogpt.model.spec import spec_for
+from nanogpt.plan.plan import MEMORISING, Plan, check_memory, sized_settings
 from nanogpt.runner import data_defaults
-from nanogpt.runner.backend import Backend
 from nanogpt.runner.data_defaults import DataDefaults
-from nanogpt.runner.plan import MEMORISING, Plan, check_memory, sized_settings
 from nanogpt.runner.sources import read_sources
 from nanogpt.store import checkpoint
 from nanogpt.store.checkpoint import Checkpoint

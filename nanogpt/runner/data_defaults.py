@@ -9,7 +9,7 @@ import numpy as np
 
 from nanogpt.config.settings import DeviceKind, Overrides, Settings
 from nanogpt.model.spec import spec_for
-from nanogpt.runner.plan import MANY_PASSES, total_steps
+from nanogpt.plan.plan import MANY_PASSES, total_steps
 from nanogpt.train import estimates
 from nanogpt.train.request import CHUNK_SECONDS
 

@@ -5,9 +5,9 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 
+from nanogpt.backends.events import Controls, Ended, Notice, Saved
+from nanogpt.backends.local import Backend
 from nanogpt.errors import UserError
-from nanogpt.runner.backend import Backend
-from nanogpt.runner.events import Controls, Ended, Notice, Saved
 from nanogpt.runner.monitor import Monitor
 from nanogpt.runner.request import TrainRequest
 from nanogpt.runner.training import NotPushed, train

@@ -6,12 +6,12 @@ from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
 from typing import NoReturn
 
+from nanogpt.backends import events
+from nanogpt.backends.events import Controls, Ended, EndOfStart, Event, Saved, Waiting
+from nanogpt.backends.local import Backend, Booking
 from nanogpt.errors import Unreachable
 from nanogpt.io.text_files import Notify
-from nanogpt.runner import events
-from nanogpt.runner.backend import Backend, Booking
-from nanogpt.runner.cost import Cost
-from nanogpt.runner.events import Controls, Ended, EndOfStart, Event, Saved, Waiting
+from nanogpt.plan.cost import Cost
 from nanogpt.runner.prefetch import Prefetcher
 from nanogpt.runner.recovery import recover
 from nanogpt.runner.request import TrainRequest

@@ -7,8 +7,8 @@ from nanogpt import units
 from nanogpt.config.settings import MAX_STEPS, DeviceKind
 from nanogpt.errors import UserError
 from nanogpt.model.spec import spec_for
-from nanogpt.runner.cost import Cost
-from nanogpt.runner.plan import MEMORISING
+from nanogpt.plan.cost import Cost
+from nanogpt.plan.plan import MEMORISING
 from nanogpt.store.record import Record, Stage
 from nanogpt.train import execution, schedule
 

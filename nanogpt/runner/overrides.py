@@ -8,7 +8,7 @@ from nanogpt.data.corpus import absolute, is_on_hub
 from nanogpt.data.local import moved
 from nanogpt.data.source import HUB_PREFIX
 from nanogpt.errors import UserError
-from nanogpt.runner.plan import total_steps
+from nanogpt.plan.plan import total_steps
 from nanogpt.store.record import Data, Record
 
 _HARDWARE = ("device", "dtype", "micro_batch", "compile")

@@ -5,13 +5,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from nanogpt.backends.events import Waiting
 from nanogpt.errors import Unreachable, UserError
 from nanogpt.hub import mirror, set_aside
 from nanogpt.hub.choice import Choice, Diverged, choose
 from nanogpt.hub.pull import fetch_parts, pull, with_withheld
 from nanogpt.hub.remote import Remote, inspect
 from nanogpt.io.text_files import Notify
-from nanogpt.runner.events import Waiting
 from nanogpt.runner.overrides import reconcile
 from nanogpt.runner.request import TrainRequest
 from nanogpt.store import checkpoint, inventory, named_data

@@ -6,6 +6,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from nanogpt import units
+from nanogpt.backends import events
+from nanogpt.backends.events import Waiting
+from nanogpt.backends.local import Backend
 from nanogpt.errors import UserError
 from nanogpt.hub import claim, mirror
 from nanogpt.hub.choice import Choice, choose
@@ -13,9 +16,7 @@ from nanogpt.hub.pretrained import fetch_base
 from nanogpt.hub.pull import complete
 from nanogpt.hub.remote import Remote, ensure_model_repo, inspect
 from nanogpt.io.text_files import Notify
-from nanogpt.runner import create, events
-from nanogpt.runner.backend import Backend
-from nanogpt.runner.events import Waiting
+from nanogpt.runner import create
 from nanogpt.runner.more import More, describe_stage, with_stage
 from nanogpt.runner.overrides import reconcile
 from nanogpt.runner.recovery import recover, through_an_outage

@@ -7,13 +7,13 @@ from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
 
+from nanogpt.backends.events import Controls, Ended, EndOfStart, Event, Notice, Saved, Waiting
+from nanogpt.backends.local import Backend
 from nanogpt.errors import UserError, explain
 from nanogpt.export import card
 from nanogpt.hub import mirror
 from nanogpt.hub.mirror import Mirror
 from nanogpt.io.files import atomic_write
-from nanogpt.runner.backend import Backend
-from nanogpt.runner.events import Controls, Ended, EndOfStart, Event, Notice, Saved, Waiting
 from nanogpt.runner.loop import Runner
 from nanogpt.runner.overrides import reconcile
 from nanogpt.runner.recovery import Recovered, recover

@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Generator, Iterator
 
-from nanogpt.runner.events import Controls, Ended, Event, HandOver
+from nanogpt.backends.events import Controls, Ended, Event, HandOver
 
 GRACE_SECONDS = 10.0  # with no event to drive it for this long, the run is freed
 RETURN_SECONDS = 30.0  # the same for a browser tab, which may be reloading or offline

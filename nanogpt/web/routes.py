@@ -6,8 +6,8 @@ from typing import Any
 
 import gradio as gr
 
+from nanogpt.backends.events import Ended, Notice, Saved
 from nanogpt.errors import Unreachable, UserError
-from nanogpt.runner.events import Ended, Notice, Saved
 from nanogpt.store.status import Status, for_visitors
 from nanogpt.web.access import authorized_user, require_authorized
 from nanogpt.web.markup import toasting

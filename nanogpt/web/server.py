@@ -17,7 +17,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from nanogpt.runner.backend import Backend
+from nanogpt.backends.local import Backend
 from nanogpt.store.run import home
 from nanogpt.web import access
 from nanogpt.web.exports import download_route

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 from huggingface_hub import get_token
 
 from nanogpt.api import Run
+from nanogpt.backends.events import Controls, Ended, Event, Notice
+from nanogpt.backends.local import Backend
 from nanogpt.bench.doctor import Doctor
 from nanogpt.config.files import from_variables
 from nanogpt.config.settings import FINEWEB_EDU, SAMPLE, typed
 from nanogpt.errors import Unreachable, UserError, explain
 from nanogpt.hub import catalog
 from nanogpt.io.hub_client import hub, hub_errors
-from nanogpt.runner.backend import Backend
-from nanogpt.runner.events import Controls, Ended, Event, Notice
 from nanogpt.runner.request import TrainRequest
 from nanogpt.runner.sources import NoDefaultData
 from nanogpt.store import checkpoint, lock

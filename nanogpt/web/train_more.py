@@ -3,11 +3,11 @@
 from typing import NamedTuple
 
 from nanogpt import units
+from nanogpt.backends.local import Backend
 from nanogpt.errors import UserError
-from nanogpt.runner.backend import Backend
-from nanogpt.runner.cost import Cost
+from nanogpt.plan.cost import Cost
+from nanogpt.plan.plan import MANY_PASSES
 from nanogpt.runner.more import More
-from nanogpt.runner.plan import MANY_PASSES
 from nanogpt.store import checkpoint
 from nanogpt.store.record import Record
 from nanogpt.store.run import RunFolder

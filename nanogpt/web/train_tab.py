@@ -11,7 +11,7 @@ import gradio as gr
 
 from nanogpt.errors import UserError
 from nanogpt.hub.choice import Side
-from nanogpt.runner.cost import MIN_STEPS
+from nanogpt.plan.cost import MIN_STEPS
 from nanogpt.web import train_more
 from nanogpt.web.access import authorized_user, is_space, require_authorized
 from nanogpt.web.markup import toasting

@@ -14,8 +14,8 @@ from nanogpt.config.files import SPACE_VARIABLE
 from nanogpt.errors import UserError, explain
 from nanogpt.export.chart import line_chart
 from nanogpt.io.hub_client import page_of
-from nanogpt.runner.cost import MIN_STEPS, Cost, slider_range
-from nanogpt.runner.plan import Plan, sized_settings
+from nanogpt.plan.cost import MIN_STEPS, Cost, slider_range
+from nanogpt.plan.plan import Plan, sized_settings
 from nanogpt.store import checkpoint, lock, metrics
 from nanogpt.store.live import Activity, HubStatus
 from nanogpt.store.metrics import History, Point

@@ -5,15 +5,15 @@ from dataclasses import replace
 
 import pytest
 
+from nanogpt.backends.local import Backend
+from nanogpt.backends.zerogpu.backend import ZeroGPUBackend
 from nanogpt.bench import doctor
 from nanogpt.bench.diagnosis import Diagnosis
 from nanogpt.bench.doctor import Doctor
 from nanogpt.bench.drafts import full_size_draft
 from nanogpt.model.spec import new_settings
-from nanogpt.runner.backend import Backend
 from nanogpt.train import estimates, trainer
 from nanogpt.train.chunk import run_chunk
-from nanogpt.zerogpu.backend import ZeroGPUBackend
 from tests.loopback.hub import Fault
 from tests.runs import MICRO, ROOT, cli
 

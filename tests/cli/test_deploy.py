@@ -2,8 +2,8 @@ import os
 
 import pytest
 
+from nanogpt.backends.zerogpu.deploy import Deployment
 from nanogpt.io.hub_client import hub as hub_api
-from nanogpt.zerogpu.deploy import Deployment
 from tests.loopback.hub import LOGIN_TOKEN
 from tests.runs import ROOT, cli
 

@@ -13,15 +13,15 @@ from pathlib import Path
 
 import spaces
 
-import nanogpt.zerogpu.unpatch  # noqa: F401  # first, as in app.py
-from nanogpt.runner.events import Controls
+import nanogpt.backends.zerogpu.unpatch  # noqa: F401  # first, as in app.py
+from nanogpt.backends.events import Controls
+from nanogpt.backends.zerogpu.backend import backend_for
+from nanogpt.backends.zerogpu.worker import run_in_worker
 from nanogpt.runner.request import TrainRequest
 from nanogpt.runner.training import train
 from nanogpt.store.run import RunFolder
 from nanogpt.train.trainer import Trainer
 from nanogpt.web import server  # noqa: F401  # the rest of the app must not call the driver as it is imported
-from nanogpt.zerogpu.backend import backend_for
-from nanogpt.zerogpu.worker import run_in_worker
 
 STEPS = 3  # in a chunk
 folder, settings = Path(sys.argv[1]), json.loads(sys.argv[2])

@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from nanogpt.backends.local import Backend
 from nanogpt.data.corpus import Corpus, local_files
 from nanogpt.data.readers import ReadOptions
 from nanogpt.data.selection import SPLIT_WORDS, find_splits, split_by_name
@@ -17,7 +18,6 @@ from nanogpt.data.shards import joined
 from nanogpt.data.split import validation_text
 from nanogpt.data.stream import training_pieces
 from nanogpt.errors import UserError
-from nanogpt.runner.backend import Backend
 from nanogpt.runner.create import draft
 from tests.runs import MICRO, documents, latest, parquet, sample_text, train, trained
 

@@ -6,10 +6,10 @@ import pytest
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
+from nanogpt.backends.local import Backend
 from nanogpt.hub import mirror
 from nanogpt.hub import repos as store
 from nanogpt.hub.runs import runs_of
-from nanogpt.runner.backend import Backend
 from nanogpt.store.run import RunFolder
 from nanogpt.store.status import status
 from nanogpt.train.chunk import run_chunk

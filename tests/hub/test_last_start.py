@@ -5,8 +5,8 @@ import shutil
 import pytest
 
 from nanogpt import Run
-from nanogpt.runner.backend import Backend
-from nanogpt.runner.events import Ended, EndOfStart
+from nanogpt.backends.events import Ended, EndOfStart
+from nanogpt.backends.local import Backend
 from nanogpt.store import last_start
 from tests.runs import train, trained
 

@@ -6,10 +6,10 @@ import shutil
 import pytest
 
 from nanogpt import Run
+from nanogpt.backends.local import Backend
 from nanogpt.hub import claim, mirror
 from nanogpt.hub.choice import Diverged
 from nanogpt.runner import resume
-from nanogpt.runner.backend import Backend
 from nanogpt.store import last_start
 from nanogpt.train.chunk import run_chunk
 from tests.loopback.hub import Fault

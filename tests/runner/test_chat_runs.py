@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 
+from nanogpt.backends.local import Backend
 from nanogpt.data.chat_stream import chat_stream
 from nanogpt.data.chat_template import ChatTemplate
 from nanogpt.data.corpus import Corpus
@@ -13,7 +14,6 @@ from nanogpt.data.packing import FIRST, ID_MASK
 from nanogpt.data.tokenizer import Tokenizer
 from nanogpt.errors import UserError
 from nanogpt.evaluate.scoring import score_run
-from nanogpt.runner.backend import Backend
 from nanogpt.runner.create import draft
 from nanogpt.runner.data_defaults import batch_size_for, context_for
 from nanogpt.runner.overrides import reconcile

@@ -4,14 +4,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from nanogpt.backends.local import Backend
+from nanogpt.backends.zerogpu.backend import ZeroGPUBackend
 from nanogpt.config.presets import SIZES
 from nanogpt.errors import UserError
-from nanogpt.runner.backend import Backend
+from nanogpt.plan.plan import Plan, sized_settings
 from nanogpt.runner.create import draft
 from nanogpt.runner.data_defaults import DataDefaults
-from nanogpt.runner.plan import Plan, sized_settings
 from nanogpt.train.estimates import count_parameters
-from nanogpt.zerogpu.backend import ZeroGPUBackend
 from tests.runs import documents, rows, sample_text, train, trained, weights
 
 

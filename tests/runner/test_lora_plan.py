@@ -5,13 +5,13 @@ import pytest
 import torch
 import transformers
 
+from nanogpt.backends.zerogpu.backend import ZeroGPUBackend
 from nanogpt.errors import UserError
 from nanogpt.hub.pretrained import load_pretrained
+from nanogpt.plan.cost import Cost
+from nanogpt.plan.plan import Plan
 from nanogpt.runner import create
-from nanogpt.runner.cost import Cost
-from nanogpt.runner.plan import Plan
 from nanogpt.store.record import Record
-from nanogpt.zerogpu.backend import ZeroGPUBackend
 from tests.loopback.hub import refusal
 from tests.models import llama, save_model
 

@@ -15,7 +15,7 @@ from nanogpt.data.source import digest
 from nanogpt.model import modeling_ngram
 from nanogpt.model.folder import load_model
 from nanogpt.model.spec import new_settings
-from nanogpt.runner.plan import MEMORISING, Plan
+from nanogpt.plan.plan import MEMORISING, Plan
 from nanogpt.train.estimates import count_parameters
 from tests.export.test_card import the_cards_lines
 from tests.runner.test_chat_runs import file_of, sums

@@ -9,14 +9,14 @@ import torch.nn.functional as F
 from safetensors.numpy import load_file
 from transformers import AutoModelForCausalLM
 
-from nanogpt.runner import events
-from nanogpt.runner.backend import Backend
-from nanogpt.runner.events import Controls, Saved
+from nanogpt.backends import events
+from nanogpt.backends.events import Controls, Saved
+from nanogpt.backends.local import Backend
+from nanogpt.backends.zerogpu.backend import ZeroGPUBackend
 from nanogpt.runner.request import TrainRequest
 from nanogpt.runner.training import train as training
 from nanogpt.store.run import RunFolder
 from nanogpt.train.chunk import run_chunk
-from nanogpt.zerogpu.backend import ZeroGPUBackend
 from tests.loopback.hub import Fault
 from tests.runs import add_fineweb, cli, cli_json, documents, flags, latest, rows, sample_text, train, trained, weights
 from tests.store.test_checkpoint import damage

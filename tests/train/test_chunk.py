@@ -8,8 +8,8 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from nanogpt.backends.local import Backend
 from nanogpt.evaluate.scoring import score_run
-from nanogpt.runner.backend import Backend
 from nanogpt.store import checkpoint
 from nanogpt.store.checkpoint import Checkpoint
 from nanogpt.store.run import RunFolder

@@ -4,7 +4,7 @@ import inspect
 
 import pytest
 
-from nanogpt.runner.backend import Backend
+from nanogpt.backends.local import Backend
 from nanogpt.web.page import build_page
 from nanogpt.web.state import AppState
 

@@ -7,9 +7,9 @@ from tests.loopback.scheduler import Scheduler
 
 SECONDS = 600
 LIMITS = {
-    "nanogpt.runner.cost.SLACK": 20,
-    "nanogpt.zerogpu.booking.COMPILE_ALLOWANCE": SECONDS,
-    "nanogpt.zerogpu.booking.DEFAULT_CAP": 100 * SECONDS,
+    "nanogpt.plan.cost.SLACK": 20,
+    "nanogpt.backends.zerogpu.booking.COMPILE_ALLOWANCE": SECONDS,
+    "nanogpt.backends.zerogpu.booking.DEFAULT_CAP": 100 * SECONDS,
     "nanogpt.web.relay.GRACE_SECONDS": SECONDS,
     "nanogpt.web.relay.RETURN_SECONDS": SECONDS,
     "nanogpt.web.state.PROBE_SECONDS": SECONDS,

@@ -5,7 +5,7 @@ import psutil
 import pytest
 from gradio_client.exceptions import AppError
 
-from nanogpt.runner.backend import Backend
+from nanogpt.backends.local import Backend
 from nanogpt.web import access
 from nanogpt.web.new_run_form import ASSISTANT, SCRATCH, Form
 from nanogpt.web.state import AppState

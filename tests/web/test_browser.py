@@ -10,9 +10,9 @@ import pytest
 from playwright.sync_api import expect
 from transformers import pipeline
 
+from nanogpt.backends.zerogpu.backend import ZeroGPUBackend
 from nanogpt.store.run import RunFolder
 from nanogpt.store.status import status
-from nanogpt.zerogpu.backend import ZeroGPUBackend
 from tests.loopback.hub import Fault
 from tests.loopback.scheduler import Scheduler
 from tests.loopback.space import HOSTED
@@ -77,7 +77,7 @@ def test_start_stop_wipe_restart_goes_on_from_the_hub(browser, launch, hub, toke
 def test_one_click_outlives_many_tokens_in_a_hidden_tab(browser, chromium, launch, hub):
     trained("default", steps=10**6, until=0)
     scheduler = LenientScheduler()
-    space = launch(scheduler, token_life=2, constants=LIMITS | {"nanogpt.zerogpu.backend.TOKEN_LIFE": 2})
+    space = launch(scheduler, token_life=2, constants=LIMITS | {"nanogpt.backends.zerogpu.backend.TOKEN_LIFE": 2})
     page = browser.contexts[0].pages[0]
     page.set_default_timeout(1000 * SECONDS)
     page.goto(space.url)

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from nanogpt import UserError
+from nanogpt.backends.local import Backend
 from nanogpt.data.readers.columns import ColumnNeeded
-from nanogpt.runner.backend import Backend
 from nanogpt.runner.create import draft
 from nanogpt.web import new_run_form as f
 from tests.models import TEMPLATE, llama, save_model

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from nanogpt.runner.backend import Backend
+from nanogpt.backends.local import Backend
 from nanogpt.web import relay
 from nanogpt.web.state import AppState
 from nanogpt.web.view import view

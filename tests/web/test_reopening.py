@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from nanogpt.runner.backend import Backend
+from nanogpt.backends.local import Backend
 from nanogpt.web.hub_sync import HubSync
 from nanogpt.web.public_playground import PublicPlayground
 from nanogpt.web.state import AppState

@@ -8,14 +8,14 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from nanogpt import Run
-from nanogpt.runner.backend import Backend
+from nanogpt.backends.local import Backend
+from nanogpt.backends.zerogpu.quota import Quota
 from nanogpt.store import live, lock, metrics
 from nanogpt.store.live import Activity, ChunkReport
 from nanogpt.store.run import RunFolder
 from nanogpt.web import timing
 from nanogpt.web.state import AppState
 from nanogpt.web.view import view
-from nanogpt.zerogpu.quota import Quota
 from tests.runs import trained
 
 EVENING = datetime(2027, 1, 10, 20, 0, tzinfo=UTC)

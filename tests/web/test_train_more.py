@@ -1,12 +1,12 @@
 import pytest
 
 from nanogpt import UserError
-from nanogpt.runner.backend import Backend
+from nanogpt.backends.local import Backend
+from nanogpt.backends.zerogpu.backend import ZeroGPUBackend
 from nanogpt.store.run import RunFolder
 from nanogpt.web import train_more
 from nanogpt.web.state import AppState
 from nanogpt.web.view import view
-from nanogpt.zerogpu.backend import ZeroGPUBackend
 from tests.runs import trained
 
 

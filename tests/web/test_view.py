@@ -4,9 +4,9 @@ from dataclasses import asdict
 
 import pytest
 
+from nanogpt.backends.events import Controls, Ended, HandOver, Waiting
+from nanogpt.backends.local import Backend
 from nanogpt.errors import UserError
-from nanogpt.runner.backend import Backend
-from nanogpt.runner.events import Controls, Ended, HandOver, Waiting
 from nanogpt.store import metrics
 from nanogpt.store.run import RunFolder
 from nanogpt.web import relay

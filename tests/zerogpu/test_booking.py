@@ -4,15 +4,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nanogpt.runner.cost import Cost, slider_range
-from nanogpt.runner.events import EndOfStart
-from nanogpt.runner.plan import sized_settings
+from nanogpt.backends.events import EndOfStart
+from nanogpt.backends.zerogpu import booking
+from nanogpt.backends.zerogpu.backend import ZeroGPUBackend
+from nanogpt.backends.zerogpu.booking import book
+from nanogpt.backends.zerogpu.quota import Quota
+from nanogpt.backends.zerogpu.scheduler_errors import Action, SchedulerError
+from nanogpt.plan.cost import Cost, slider_range
+from nanogpt.plan.plan import sized_settings
 from nanogpt.store.record import descends
-from nanogpt.zerogpu import booking
-from nanogpt.zerogpu.backend import ZeroGPUBackend
-from nanogpt.zerogpu.booking import book
-from nanogpt.zerogpu.quota import Quota
-from nanogpt.zerogpu.scheduler_errors import Action, SchedulerError
 
 costs = st.builds(Cost, st.floats(0.002, 3), st.floats(0.1, 4), st.floats(0.5, 3))
 

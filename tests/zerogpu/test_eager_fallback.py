@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import pytest
 
+from nanogpt.backends.zerogpu.backend import ZeroGPUBackend
+from nanogpt.backends.zerogpu.booking import COMPILE_ALLOWANCE
 from nanogpt.runner import loop
 from nanogpt.store.live import ChunkReport
 from nanogpt.train.chunk import run_chunk
-from nanogpt.zerogpu.backend import ZeroGPUBackend
-from nanogpt.zerogpu.booking import COMPILE_ALLOWANCE
 from tests.runs import latest, trained
 
 

@@ -37,8 +37,8 @@ import spaces.zero  # noqa: E402
 torch.version.cuda = cuda
 note_fakes()
 
-from nanogpt.zerogpu import unpatch  # noqa: E402  # isort: skip
-from nanogpt.zerogpu import backend  # noqa: E402, F401  # isort: skip
+from nanogpt.backends.zerogpu import unpatch  # noqa: E402  # isort: skip
+from nanogpt.backends.zerogpu import backend  # noqa: E402, F401  # isort: skip
 from nanogpt.train import compiler  # noqa: E402
 
 note_fakes()

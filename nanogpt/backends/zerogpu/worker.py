@@ -5,12 +5,12 @@ import os
 import time
 from typing import Any
 
+from nanogpt.backends.zerogpu.unpatch import prepare_worker
 from nanogpt.store import lock
 from nanogpt.store.live import ChunkReport
 from nanogpt.train import stoppable
 from nanogpt.train.chunk import run_chunk
 from nanogpt.train.request import ChunkRequest
-from nanogpt.zerogpu.unpatch import prepare_worker
 
 _EXIT_SECONDS = 10  # for the driver to free a killed worker's context
 

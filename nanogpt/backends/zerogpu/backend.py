@@ -9,22 +9,22 @@ from collections.abc import Callable, Generator
 from dataclasses import dataclass
 
 from nanogpt import units
+from nanogpt.backends.events import Controls, EndOfStart, Event, HandOver, Waiting, back_off
+from nanogpt.backends.local import Backend, Booking, Session
+from nanogpt.backends.zerogpu import booking
+from nanogpt.backends.zerogpu.queued_call import call_unless_stopped, cancel_abandoned_calls, posted_report
+from nanogpt.backends.zerogpu.quota import Quota
+from nanogpt.backends.zerogpu.scheduler_errors import Action, SchedulerError, parse_scheduler_error
+from nanogpt.backends.zerogpu.unpatch import prepare_fork
 from nanogpt.config.settings import DeviceKind
 from nanogpt.io.hub_client import hub
 from nanogpt.io.text_files import Notify
-from nanogpt.runner.backend import Backend, Booking, Session
-from nanogpt.runner.cost import Cost
-from nanogpt.runner.events import Controls, EndOfStart, Event, HandOver, Waiting, back_off
+from nanogpt.plan.cost import Cost
 from nanogpt.store.live import ChunkReport
 from nanogpt.store.record import Record
 from nanogpt.train.estimates import ZEROGPU_MEMORY
 from nanogpt.train.request import ChunkRequest
 from nanogpt.train.stoppable import Stopped
-from nanogpt.zerogpu import booking
-from nanogpt.zerogpu.queued_call import call_unless_stopped, cancel_abandoned_calls, posted_report
-from nanogpt.zerogpu.quota import Quota
-from nanogpt.zerogpu.scheduler_errors import Action, SchedulerError, parse_scheduler_error
-from nanogpt.zerogpu.unpatch import prepare_fork
 
 TOKEN_LIFE = 170.0  # seconds, by users' reports; used if a token does not tell its own
 _TOKEN_MARGIN = 65.0  # a booking may wait a minute in the queue

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass, replace
 
 from nanogpt import units
-from nanogpt.runner.events import RETRY_WAITS, Ended, EndOfStart
-from nanogpt.zerogpu.scheduler_errors import Action, SchedulerError
+from nanogpt.backends.events import RETRY_WAITS, Ended, EndOfStart
+from nanogpt.backends.zerogpu.scheduler_errors import Action, SchedulerError
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,9 @@
 import math
 
 from nanogpt import units
-from nanogpt.runner.backend import Booking
-from nanogpt.runner.cost import MAX_SECONDS, SLACK, Cost, slider_range
-from nanogpt.runner.plan import FREE_SECONDS
+from nanogpt.backends.local import Booking
+from nanogpt.plan.cost import MAX_SECONDS, SLACK, Cost, slider_range
+from nanogpt.plan.plan import FREE_SECONDS
 
 COMPILE_ALLOWANCE = 90  # seconds added to a booking that may meet a cold cache
 DEFAULT_CAP = 300  # seconds of GPU time in one Start

@@ -1,14 +1,14 @@
-"""Where chunks run, and for how long. These classes are this machine; `nanogpt.zerogpu` subclasses them."""
+"""Where chunks run, and for how long. These classes are this machine; `nanogpt.backends.zerogpu` subclasses them."""
 
 import time
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from typing import ClassVar
 
+from nanogpt.backends.events import Controls, Event, Waiting
 from nanogpt.config.settings import DeviceKind
 from nanogpt.io.text_files import Notify
-from nanogpt.runner.cost import Cost
-from nanogpt.runner.events import Controls, Event, Waiting
+from nanogpt.plan.cost import Cost
 from nanogpt.store.live import ChunkReport
 from nanogpt.store.record import Record
 from nanogpt.train import hardware
