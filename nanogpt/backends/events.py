@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from nanogpt import units
 from nanogpt.io.text_files import Notify
-from nanogpt.store.live import State
+from nanogpt.store.live import Activity, SavePoint, State
 from nanogpt.store.record import Record
 from nanogpt.store.run import RunFolder
 
@@ -61,6 +61,12 @@ class Ended:
     message: str
     error: Exception | None = None
     wait: float | None = None  # seconds until there is quota again, if the scheduler has told
+    save_point: SavePoint | None = None
+
+    @property
+    def activity(self) -> Activity:
+        told = {"state": self.state, "message": self.message, "wait": self.wait, "save_point": self.save_point}
+        return Activity(**told, written_at=time.time())
 
 
 Event = Waiting | Notice | Saved | HandOver | Ended

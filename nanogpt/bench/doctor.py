@@ -5,7 +5,6 @@ Start uses, and on ZeroGPU each is one call. Nothing is downloaded.
 """
 
 import json
-import re
 import shutil
 import tempfile
 import traceback
@@ -134,8 +133,7 @@ class Doctor:
             phase = report.phase if report else "start-up"
             raise UserError(f"The {name} chunk's worker was killed after {units.duration(held)}, in its {phase} phase.")
         if ending.state != "paused" or not current.record.step:
-            reason = re.sub(r" Step [\d,]+ is saved\.$", "", ending.message)  # irrelevant in a throwaway run
-            raise UserError(f"The {name} chunk did not train. {reason}")
+            raise UserError(f"The {name} chunk did not train. {ending.message}")
         return current.record
 
 

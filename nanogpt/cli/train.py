@@ -104,4 +104,4 @@ def status(name: o.RunName, as_json: o.AsJson = False) -> None:
     show(facts.model_dump(), as_json=as_json)
     if activity and activity.state == facts.state and not as_json:
         sys.stdout.flush()
-        say(activity.message)
+        say(str(activity))

@@ -83,9 +83,9 @@ def first_rows(question: Question) -> FirstRows:
             if is_plain:
                 found.columns = []
     except (SheetNeeded, ColumnNeeded) as error:
-        found.problem, found.needs = error.problem, "sheet" if isinstance(error, SheetNeeded) else "columns"
+        found.problem, found.needs = error.problem.text, "sheet" if isinstance(error, SheetNeeded) else "columns"
     except UserError as error:
-        found.problem = str(error)
+        found.problem = error.problem
     return found
 
 

@@ -10,12 +10,16 @@ from nanogpt.backends.local import Backend
 from nanogpt.errors import UserError
 from nanogpt.runner.monitor import Monitor
 from nanogpt.runner.request import TrainRequest
-from nanogpt.runner.training import NotPushed, train
+from nanogpt.runner.training import train
 from nanogpt.store.checkpoint import step_of
 from nanogpt.store.live import ChunkReport
 from nanogpt.train.chunk import run_chunk
 from nanogpt.train.distributed import init_distributed
 from nanogpt.train.request import ChunkRequest
+
+
+class NotPushed(UserError):
+    """The last push of a Start failed."""
 
 
 def train_in_foreground(request: TrainRequest, controls: Controls, monitor: Monitor) -> None:
@@ -66,11 +70,12 @@ def train_in_foreground(request: TrainRequest, controls: Controls, monitor: Moni
             raise UserError(ending.message)
         world.broadcast_object(None)
 
+    told = str(ending.activity)
     if ending.state == "failed" and not received:
-        raise UserError(ending.message) from (None if isinstance(ending.error, UserError) else ending.error)
-    if isinstance(ending.error, NotPushed) and not received:
-        raise NotPushed(f"{ending.message} Train it again to push it.")
-    monitor.say(ending.message)
+        raise UserError(told) from (None if isinstance(ending.error, UserError) else ending.error)
+    if ending.save_point and ending.save_point.push_problem and not received:
+        raise NotPushed(f"{told} Train it again to push it.")
+    monitor.say(told)
     if received:
         signal.raise_signal(received[-1])
     if monitor.error:

@@ -20,16 +20,10 @@ from nanogpt.runner.recovery import Recovered, recover
 from nanogpt.runner.request import TrainRequest
 from nanogpt.runner.resume import open_run, save_changes
 from nanogpt.store import checkpoint, lock
-from nanogpt.store.live import Activity, State
+from nanogpt.store.live import Activity, SavePoint
 from nanogpt.store.metrics import History, truncate
 from nanogpt.store.run import RunFolder
 from nanogpt.train.stoppable import Stopped
-
-_ON_DISK_ONLY = "is saved on disk, but not yet to"
-
-
-class NotPushed(UserError):
-    """The last push of a Start failed."""
 
 
 def train(request: TrainRequest, backend: Backend, controls: Controls) -> Generator[Event, None, None]:
@@ -75,9 +69,8 @@ def _result_of(steps: Generator[Waiting, None, Recovered]) -> Recovered:
 def push_again(run: RunFolder, repo: str) -> None:
     """One more attempt after a Start whose last push failed."""
     ending = None
-    if (activity := run.live.activity.read()) and _ON_DISK_ONLY in activity.message:
-        message = f"{activity.message.partition(_ON_DISK_ONLY)[0]}is saved to {repo}."
-        ending = activity.model_copy(update={"message": message})
+    if (activity := run.live.activity.read()) and (saved := activity.save_point) and saved.push_problem:
+        ending = activity.model_copy(update={"save_point": SavePoint(step=saved.step, repo=repo)})
     mirror.push(run, repo, card.write, ending)
     run.log(f"{repo} has caught up.")
     if ending:
@@ -136,7 +129,9 @@ class _Start:
     def publish(self, event: Event) -> Iterator[Event]:
         yield from self.notices()
         if isinstance(event, Waiting):
-            self._set_activity("running", event.message)
+            self.run.live.activity.write(
+                self._with_seconds(Activity(state="running", message=event.message, written_at=time.time()))
+            )
         if isinstance(event, Saved):
             self.run.log(event.message)
             if self.mirror:
@@ -144,39 +139,26 @@ class _Start:
         yield event
 
     def finish(self, ending: Ended) -> Ended:
+        repo = self.mirror and self.mirror.repo
         if self.mirror:
             step = max(map(checkpoint.step_of, checkpoint.folders(self.run)), default=0)
-            if_pushed = f"{ending.message} Step {step:,} is saved to {self.mirror.repo}."
-            self.mirror.close(self._activity(ending.state, if_pushed, ending.wait))
+            if_pushed = replace(ending, save_point=SavePoint(step=max(0, step), repo=repo))
+            self.mirror.close(self._with_seconds(if_pushed.activity))
             if (note := self.run.live.hub.read()) and note.exposure:
                 self.notify(note.exposure)
         if self.runner and (current := checkpoint.latest(self.run)):
             with suppress(OSError), atomic_write(self.run.folder / "results.json") as partial:
                 truncate(self.run.metrics, current.record.step)
                 partial.write_text(card.results(current.record, History(self.run.metrics).refresh()))
-            ending = replace(
-                ending, message=f"{ending.message} {self._where_saved(current.record.step, ending.message)}"
-            )
-        if self.mirror and self.mirror.problem and not ending.error:
-            ending = replace(ending, error=NotPushed(ending.message))
-        self.run.log(ending.message)
-        self._set_activity(ending.state, ending.message, ending.wait)
+            problem = self.mirror and self.mirror.problem
+            ending = replace(ending, save_point=SavePoint(step=current.record.step, repo=repo, push_problem=problem))
+        self.run.log(str(ending.activity))
+        self.run.live.activity.write(self._with_seconds(ending.activity))
         self.run.live.clear_stop()
         _remove_if_empty(self.run)
         return ending
 
-    def _where_saved(self, step: int, said: str) -> str:
-        if not self.mirror:
-            return f"Step {step:,} is saved."
-        if problem := self.mirror.problem:
-            return f"Step {step:,} {_ON_DISK_ONLY} {self.mirror.repo}." + f" {problem}" * (problem not in said)
-        return f"Step {step:,} is saved to {self.mirror.repo}."
-
-    def _set_activity(self, state: State, message: str, wait: float | None = None) -> None:
-        self.run.live.activity.write(self._activity(state, message, wait))
-
-    def _activity(self, state: State, message: str, wait: float | None) -> Activity:
-        activity = Activity(state=state, message=message, written_at=time.time(), wait=wait)
+    def _with_seconds(self, activity: Activity) -> Activity:
         if runner := self.runner:
             cap = runner.session.cap and min(runner.session.cap, 1e9)  # a caller may pass any number
             seconds = {"run_seconds": runner.held_seconds, "start_seconds": runner.session.held, "cap_seconds": cap}

@@ -45,7 +45,7 @@ def write(run: RunFolder, folder: Path, ending: Activity | None) -> None:
     """`ending` is one that the disk will record only after this push."""
     log = run.log_tail(_LOG_CHARACTERS)
     if ending:
-        log += f"{log_line(ending.message[:_LOG_CHARACTERS], ending.written_at)}\n"
+        log += f"{log_line(str(ending)[:_LOG_CHARACTERS], ending.written_at)}\n"
     holder = None if ending else lock.holder(run)
     claim = holder and Claim(machine=this_machine(), folder=str(run.folder), start_id=holder.start_id)
     content = LastStart(activity=ending or run.live.activity.read(), log=log, claim=claim)

@@ -7,11 +7,13 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Generic, Literal, TypeVar
+from typing import Annotated, Generic, Literal, TypeVar
 
-from pydantic import ConfigDict, Field, ValidationError
+from pydantic import ConfigDict, Field, PlainSerializer, PlainValidator, ValidationError
 
+from nanogpt import units
 from nanogpt.data.source import FrozenModel
+from nanogpt.errors import Problem, Remedy
 from nanogpt.io.files import atomic_write
 from nanogpt.store.record import Count, Seconds
 
@@ -27,6 +29,28 @@ _PHASE_LABELS: dict[Phase, str] = {
 }
 
 
+class _ProblemAsJson(FrozenModel):
+    text: str
+    template: str = ""
+    values: dict[str, str] = {}
+
+    @classmethod
+    def of(cls, text: str) -> "_ProblemAsJson":
+        problem = Problem(text)
+        return cls(text=problem.text, **vars(problem.remedy) if problem.remedy else {})
+
+    @classmethod
+    def parse(cls, value: object) -> str:
+        if isinstance(value, str):
+            return value
+        stored = cls.model_validate(value)
+        return Problem(stored.text, Remedy(stored.template, **stored.values) if stored.template else None)
+
+
+# Text that keeps any remedy on the disk, so that whichever front end reads it can word that.
+Told = Annotated[str, PlainValidator(_ProblemAsJson.parse), PlainSerializer(_ProblemAsJson.of)]
+
+
 class Holder(FrozenModel):
     """Who holds the run's lock."""
 
@@ -36,17 +60,41 @@ class Holder(FrozenModel):
     who: str
 
 
+class SavePoint(FrozenModel):
+    """Where a Start left its run."""
+
+    step: Count
+    repo: str | None = None
+    push_problem: Told | None = None  # why that repo lacks the step
+
+    def __str__(self) -> str:
+        if self.push_problem:
+            return f"Step {self.step:,} is saved on disk, but not yet to {self.repo}."
+        return f"Step {self.step:,} is saved{f' to {self.repo}' if self.repo else ''}."
+
+
 class Activity(FrozenModel):
     """What the runner is doing, or how its Start ended."""
 
     state: State
-    message: str
+    message: Told
+    save_point: SavePoint | None = None  # once the Start has ended
     posted: Seconds = Field(default_factory=lambda: time.monotonic())
     written_at: float | None = Field(None, gt=0, lt=1e11)  # Unix time, which outlasts a restart
     wait: Seconds | None = None  # seconds from then until there is quota again
     run_seconds: Seconds = 0  # of device time in the whole run
     start_seconds: Seconds = 0  # of device time since Start
     cap_seconds: Seconds | None = None
+
+    def __str__(self) -> str:
+        """As the log and the terminal word it."""
+        sentences, saved = [self.message], self.save_point
+        if self.state == "out_of_quota":
+            when = f"in {units.duration(self.wait)}" if self.wait else "later: quotas renew within a day"
+            sentences.append(f"Start again {when}.")
+        if saved:
+            sentences += [str(saved), *filter(None, {saved.push_problem} - {self.message})]
+        return " ".join(sentences)
 
 
 class ChunkReport(FrozenModel):
@@ -57,8 +105,8 @@ class ChunkReport(FrozenModel):
     phase: Phase = "restore"
     ended: bool = False
     seconds: dict[Phase, float] = {}
-    notices: tuple[str, ...] = ()
-    failure: str | None = None
+    notices: tuple[Told, ...] = ()
+    failure: Told | None = None
     fell_back_to_eager: bool = False
 
 
@@ -67,13 +115,13 @@ class HubStatus(FrozenModel):
 
     repo: str
     step: Count | None = None
-    problem: str | None = None
+    problem: Told | None = None
     diverged: bool = False
     created: bool = False  # by this run
     is_public: bool = False
     owes_push: bool = False  # until the push that ends a Start, or one after it, has worked
     is_outdated: bool = False  # a push has work to do, though the repo has the last step
-    exposure: str | None = None  # what the repo's history holds of the user's, in words
+    exposure: Told | None = None  # what the repo's history holds of the user's, in words
 
 
 class NamedData(FrozenModel):

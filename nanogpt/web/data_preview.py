@@ -84,7 +84,7 @@ def refusal(error: UserError, form: Form) -> tuple[str, Any]:
         return markup.error(error), gr.skip()
     needs = "sheet" if isinstance(error, SheetNeeded) else "columns"
     offered = json.loads(form.offered or "{}") | {needs: error.choices}
-    return markup.error(f"{error.problem} {_way_out(needs, form)}"), json.dumps(offered)
+    return markup.error(f"{error.problem.text} {_way_out(needs, form)}"), json.dumps(offered)
 
 
 def _way_out(needs: str, form: Form) -> str:

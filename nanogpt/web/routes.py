@@ -58,7 +58,7 @@ def add_routes(app: AppState) -> None:
         for event in relay.advance(app.backend.hand_over_time(request.headers.get("x-ip-token"))):
             if isinstance(event, Ended) and event.state == "failed" and app.default_run.status().state == "new":
                 raise UserError(event.message)
-            last_message = event.message if isinstance(event, Ended) else None
+            last_message = str(event.activity) if isinstance(event, Ended) else None
             yield default_status() | {"message": event.message if isinstance(event, Notice | Saved) else None}
         yield default_status() | {"message": last_message}
 

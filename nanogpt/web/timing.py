@@ -101,10 +101,10 @@ def is_out_of_quota(refusal: Activity | None, now: datetime) -> bool:
 
 def come_back(activity: Activity, now: datetime) -> str:
     """The message of a Start that ran out of quota, with its wait as a clock time."""
-    reason, found, rest = activity.message.partition("Start again ")
-    if not (found and (moment := quota_returns(activity))):
-        return activity.message
-    saved, at, minutes = rest.partition(". ")[2], clock_time(moment, now), math.ceil((moment - now.timestamp()) / 60)
+    reason, saved = f"{activity.message} ", activity.save_point or ""
+    if not (moment := quota_returns(activity)):
+        return str(activity)
+    at, minutes = clock_time(moment, now), math.ceil((moment - now.timestamp()) / 60)
     if minutes <= 0:
         return f"The last Start ran out of quota, which was due back at {at}. Press Start to go on. {saved}"
     when = f"at {at}, in {units.duration(60 * minutes)}" if activity.wait else f"later, by {at} at the latest"

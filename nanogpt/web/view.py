@@ -190,7 +190,7 @@ def _headline(
     if is_authorized and activity and (state, activity.state) == ("paused", "running"):
         return state, f"The last Start was cut off, as by a restart or a crash. Start goes on from step {facts.step:,}."
     is_told = is_authorized and activity and activity.state == state
-    return state, for_page(activity.message) if activity and is_told else _SENTENCES[state]
+    return state, for_page(str(activity)) if activity and is_told else _SENTENCES[state]
 
 
 def _doing(app: AppState) -> str:

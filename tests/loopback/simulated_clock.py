@@ -36,9 +36,7 @@ class SimulatedClock:
             importlib.import_module(f"nanogpt.{name}")
         for name, module in list(sys.modules.items()):
             if (
-                name.startswith(
-                    ("nanogpt.runner.", "nanogpt.backends.zerogpu.", "nanogpt.store.live", "nanogpt.train.")
-                )
+                name.startswith(("nanogpt.runner.", "nanogpt.backends.", "nanogpt.store.live", "nanogpt.train."))
                 and vars(module).get("time") is time
             ):
                 patch(module, "time", self)

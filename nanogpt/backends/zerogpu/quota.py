@@ -43,7 +43,7 @@ class Quota:
             case Action.HAND_OVER | Action.VISITOR_LEFT if self.expiries < 3:
                 return replace(self, expiries=self.expiries + 1)
             case Action.COME_BACK_LATER:
-                raise EndOfStart(_out_of_quota(error.reason, error.wait or self.quota_wait))
+                raise EndOfStart(Ended("out_of_quota", error.reason, wait=error.wait or self.quota_wait))
             case Action.VISITOR_LEFT:
                 raise EndOfStart(Ended("paused", error.reason))
         raise EndOfStart(Ended("failed", error.reason))
@@ -53,14 +53,9 @@ class Quota:
         if self.limit == self.longest:
             return Ended("failed", "ZeroGPU allows no request long enough for a step. Train a smaller model.")
         if self.quota_left / self.duration_factor <= self.cap - self.held + 5:
-            return _out_of_quota("Today's GPU quota is used up.", self.quota_wait)
+            return Ended("out_of_quota", "Today's GPU quota is used up.", wait=self.quota_wait)
         return Ended(
             "paused",
             f"This Start has used its {units.duration(self.cap)} of GPU time. "
             "Another Start spends more of your quota, or your credit if the quota is gone.",
         )
-
-
-def _out_of_quota(reason: str, wait: float | None) -> Ended:
-    when = f"in {units.duration(wait)}" if wait else "later: quotas renew within a day"
-    return Ended("out_of_quota", f"{reason} Start again {when}.", wait=wait)

@@ -20,7 +20,7 @@ from nanogpt.data.readers.records import (
     too_long,
 )
 from nanogpt.data.tokenizer import cut
-from nanogpt.errors import UserError
+from nanogpt.errors import Remedy, UserError
 
 TEXT_NAMES = ("text", "content", "document", "body", "story", "article")
 TOKEN_NAMES = ("input_ids", "tokens", "token_ids", "ids")
@@ -34,11 +34,11 @@ _MUCH_MORE = 3  # times as much text
 
 
 class ColumnNeeded(UserError):
-    way_out = "Set text_column to one of: {}. For conversations, set prompt_column and response_column."
+    way_out = "Set $text_column to one of: $choices. For conversations, set $prompt_column and $response_column."
 
     def __init__(self, problem: str, choices: Sequence[str] = ()) -> None:
-        self.problem, self.choices = problem, list(choices)
-        super().__init__(f"{problem} {self.way_out.format(', '.join(choices[:20]))}" if choices else problem)
+        self.choices = list(choices)
+        super().__init__(problem, Remedy(self.way_out, choices=", ".join(choices[:20])) if choices else None)
 
 
 def plain_name(name: str) -> str:

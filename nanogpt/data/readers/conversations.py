@@ -30,7 +30,7 @@ RARER_RESPONSE_NAMES = (
 
 
 class ChatColumnsNeeded(ColumnNeeded):
-    way_out = "Set prompt_column and response_column, from: {}. To learn one column as plain text, set text_column."
+    way_out = "Set $prompt_column and $response_column, from: $choices. To learn one as plain text, set $text_column."
 
 
 class Layout(NamedTuple):

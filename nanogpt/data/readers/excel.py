@@ -12,7 +12,7 @@ from nanogpt.data.readers.cells import cell_text
 from nanogpt.data.readers.columns import LOOK_AHEAD, plain_name
 from nanogpt.data.readers.delimited import check_header, column_names, is_header, wanted_names
 from nanogpt.data.readers.records import Located, ReadOptions
-from nanogpt.errors import UserError
+from nanogpt.errors import Remedy, UserError
 from nanogpt.io.text_files import Notify
 from nanogpt.io.unpacking import check_repeats, check_zip
 
@@ -25,8 +25,9 @@ _TRUE = ("1", "true")
 
 class SheetNeeded(UserError):
     def __init__(self, problem: str, choices: Sequence[str] = ()) -> None:
-        self.problem, self.choices = problem, list(choices)
-        super().__init__(f"{problem} Set sheet to one of: {', '.join(choices[:20])}." if choices else problem)
+        self.choices = list(choices)
+        remedy = Remedy("Set $sheet to one of: $choices.", choices=", ".join(choices[:20]))
+        super().__init__(problem, remedy if choices else None)
 
 
 def sheet_names(path: Path) -> list[str]:
