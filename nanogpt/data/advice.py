@@ -9,6 +9,7 @@ from nanogpt.data.shards import joined, size_of
 from nanogpt.data.split import DatasetStats
 from nanogpt.data.stream import Span, without
 from nanogpt.data.tokenizer import trained_tokenizer
+from nanogpt.errors import Problem, Remedy
 
 _END_MARKERS = re.compile(r"<\|(?:endoftext|end_of_text|im_end|eot_id)\|>|</s>|<eos>")
 _COMPARED_BYTES = 100 * 10**6  # of training text on this disk
@@ -58,9 +59,10 @@ def tokenizer_fit(
     texts = list(_first(content for content, _ in joined(validation) if isinstance(content, str)))
     tokens = sum(len(trial.encode(text)) + 1 for text in texts)
     if tokens and (better := sum(map(size_of, texts)) / tokens) >= 1.5 * bytes_per_token:
-        yield (
+        yield Problem(
             f"GPT-2's tokenizer suits this text badly: {bytes_per_token:.1f} bytes a token, against about "
-            f"{better:.1f} with tokenizer=bpe, which would cover that much more text in the same time."
+            f"{better:.1f} with a BPE that is trained on it.",
+            Remedy("Set $tokenizer to bpe to cover that much more text in the same time."),
         )
 
 

@@ -10,7 +10,7 @@ from nanogpt.data.packing import pack
 from nanogpt.data.readers.records import LONG_CONVERSATION, Message
 from nanogpt.data.split import DatasetStats
 from nanogpt.data.stream import Span, without
-from nanogpt.errors import UserError
+from nanogpt.errors import Remedy, UserError
 
 MEASURED = 5000  # conversations, at most
 _MEASURED_CHARACTERS = 4 * 10**6
@@ -58,7 +58,8 @@ class ChatStats:
             shortest = min(filter(None, self.lengths()))
             raise UserError(
                 f"No conversation fits the context of {context:,} tokens: the shortest has at least "
-                f"{max(row + 1, shortest):,}, with any system prompt. Raise context, or shorten them."
+                f"{max(row + 1, shortest):,}, with any system prompt.",
+                Remedy("Raise $context, or shorten them."),
             )
         which = "conversations" if fitter.seen == self.total else f"conversations sampled from about {self.total:,}"
         return round(len(pack(shuffled(kept, 0), row)) * self.total / fitter.seen), list(fitter.notices(which))

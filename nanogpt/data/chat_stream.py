@@ -13,6 +13,7 @@ from nanogpt.data.readers import Piece
 from nanogpt.data.readers.records import Conversation, Message
 from nanogpt.data.stream import Span, training_pieces
 from nanogpt.data.tokenizer import Tokens
+from nanogpt.errors import Problem, Remedy
 
 
 def conversations_in(pieces: Iterable[Piece]) -> Iterator[list[Message]]:
@@ -48,9 +49,10 @@ class Fitter:
     def notices(self, which: str) -> Iterator[str]:
         counts = {"cut after the last answer that fits": self.cut, "left out": self.left_out}
         if parts := [f"{n:,} {'is' if n == 1 else 'are'} {fate}" for fate, n in counts.items() if n]:
-            yield (
+            yield Problem(
                 f"Of {self.seen:,} {which}, {' and '.join(parts)}, for being longer than the context of "
-                f"{self.row - 1:,} tokens. A larger `context` keeps more."
+                f"{self.row - 1:,} tokens.",
+                Remedy("A larger $context keeps more."),
             )
         if self.untrained:
             yield (

@@ -58,7 +58,9 @@ class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, rules: int = RULES) -> None:
         """A run that was stored under earlier `rules` keeps the tokens and labels that they gave."""
         if tokenizer.chat_template is None:
-            raise UserError("This model has no chat template. Train it on conversations first, or use `sample`.")
+            raise UserError(
+                "This model has no chat template. Train it on conversations first, or let it continue a text."
+            )
         self.tokenizer, self._is_old = tokenizer, rules < 3
         config = json.loads(tokenizer.files["tokenizer_config.json"])
         tokens = {key: value for key, value in config.items() if key.endswith("_token") and value}

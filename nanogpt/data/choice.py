@@ -15,7 +15,7 @@ from nanogpt.data.tokenizer import (
     hf_tokenizer,
     trained_tokenizer,
 )
-from nanogpt.errors import UserError
+from nanogpt.errors import Problem, Remedy, UserError
 from nanogpt.io.text_files import Notify
 
 BPE_TRAINING_BYTES = 100 * 10**6
@@ -30,7 +30,7 @@ def choose_tokenizer(
     """
     name, size = settings.tokenizer, settings.vocab_size
     if stats.has_tokens and name == "bpe":
-        raise UserError("A BPE cannot be trained on token ids. Set `tokenizer` to the one that made them.")
+        raise UserError("A BPE cannot be trained on token ids.", Remedy("Set $tokenizer to the one that made them."))
     if stats.has_tokens and not is_asked:
         return _tokenizer_of_ids(stats, notify)
     if name == "bytes":
@@ -44,7 +44,7 @@ def choose_tokenizer(
     except UserError as error:
         if is_asked:
             raise
-        notify(f"{error} This run reads plain bytes instead, and so learns more slowly.")
+        notify(error.problem.after("This run reads plain bytes, and so learns more slowly."))
         return "bytes", byte_tokenizer()
 
 
@@ -56,8 +56,8 @@ def _tokenizer_of_ids(stats: DatasetStats, notify: Notify) -> tuple[str, Tokeniz
             return str(folder), Tokenizer.load(folder)
         if (folder / "meta.pkl").exists():
             raise UserError(
-                f"The ids in {source.name} belong to the vocabulary in meta.pkl, and pickles are never loaded. "
-                "Train on the text itself, with --set tokenizer=bytes."
+                f"The ids in {source.name} belong to the vocabulary in meta.pkl, and pickles are never loaded.",
+                Remedy("Train on the text itself, and set $tokenizer to bytes."),
             )
-    notify("The data is token ids, taken to be GPT-2's. If they are not, set `tokenizer`.")
+    notify(Problem("The data is token ids, taken to be GPT-2's.", Remedy("If they are not, set $tokenizer.")))
     return "gpt2", gpt2_tokenizer(GPT2_SIZE)

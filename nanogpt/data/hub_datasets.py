@@ -16,7 +16,7 @@ from nanogpt.data.readers.parquet import chat_layout, reads_in_place
 from nanogpt.data.selection import SPLIT_WORDS
 from nanogpt.data.shards import ChatShard, ParquetShard
 from nanogpt.data.source import HUB_PREFIX, File, HubSplit, Source
-from nanogpt.errors import Unreachable, UserError
+from nanogpt.errors import Remedy, Unreachable, UserError
 from nanogpt.io.hub_client import hub, hub_errors
 from nanogpt.units import size
 
@@ -83,7 +83,8 @@ def choose_splits(name: str, splits: dict[str, Source], wanted: str | None) -> t
     """The split to train on, and the one to validate on, if any."""
     wanted = wanted or ("train" if len(splits) != 1 else next(iter(splits)))
     if wanted not in splits:
-        raise UserError(f"{name} has no split {wanted!r}. Set `split` to one of: {', '.join(splits)}.")
+        remedy = Remedy("Set $split to one of: $choices.", choices=", ".join(splits))
+        raise UserError(f"{name} has no split {wanted!r}.", remedy)
     return splits[wanted], next((splits[k] for k in SPLIT_WORDS["validation"] if k in splits and k != wanted), None)
 
 
@@ -105,7 +106,8 @@ def repinned(source: Source) -> Source:
         if now is None or now.size != file.size or file.digest not in ("", now.digest):
             raise UserError(
                 f"The revision of {source.name} that this run began on is gone, and {file.path} has changed since. "
-                "The run is untouched. Start a new run from it with --init-from."
+                "The run is untouched.",
+                Remedy("Start a new run from it with $init_from."),
             )
     return source.model_copy(update={"hub": split.model_copy(update={"revision": str(info.sha)})})
 

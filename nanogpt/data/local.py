@@ -11,7 +11,7 @@ from nanogpt.data.readers.parquet import chat_layout, check_parquet_size, decodi
 from nanogpt.data.selection import find_splits, for_training, list_files, printable
 from nanogpt.data.shards import SMALL_BYTES, ParquetShard, Shard, TokenShard
 from nanogpt.data.source import File, Source, digest
-from nanogpt.errors import UserError
+from nanogpt.errors import Remedy, UserError
 from nanogpt.io.unpacking import unzipped
 
 _FEW_ROWS = 100  # fewer documents than this are cut into pieces, so that a validation share can be taken
@@ -71,13 +71,7 @@ def read_files(paths: Sequence[Path], reading: ReadOptions) -> Iterator[Piece]:
 def _read_zip(path: Path, reading: ReadOptions) -> Iterator[Piece]:
     """The files that a folder of its members would be trained on."""
     with unzipped(path) as folder:
-        scratch = f"{folder.parent}{os.sep}"
-        try:
-            found = find_splits(
-                str(folder), lambda notice: reading.notify(notice.replace(scratch, "")), rules=reading.rules
-            )
-        except UserError as error:
-            raise UserError(str(error).replace(scratch, "")) from None
+        found = find_splits(str(folder), reading.notify, rules=reading.rules, shown=path.name)
         paths, _ = for_training(found, reading.notify, has_validation=True)
         check_files(paths)
         yield from read_files(paths, reading)
@@ -97,7 +91,9 @@ def check_unchanged(source: Source, has_copy: bool) -> None:
         if not path.is_file():
             if has_copy:
                 continue
-            raise UserError(f"This run's data {path} is gone. Put it back, or give its new place with --data.")
+            raise UserError(
+                f"This run's data {path} is gone.", Remedy("Put it back, or give its new place with $data.")
+            )
         status = path.stat()
         if (status.st_size, status.st_mtime_ns) != (file.size, file.modified) and digest(path) != file.digest:
             raise _changed(str(path))
@@ -105,8 +101,8 @@ def check_unchanged(source: Source, has_copy: bool) -> None:
 
 def _changed(what: str) -> UserError:
     return UserError(
-        f"{what} has changed since this run began. The run is untouched. "
-        "Restore the data, or start a new run from this one with --init-from."
+        f"{what} has changed since this run began. The run is untouched.",
+        Remedy("Restore the data, or start a new run from this one with $init_from."),
     )
 
 

@@ -9,7 +9,7 @@ from nanogpt.data.corpus import Corpus
 from nanogpt.data.readers import ReadOptions
 from nanogpt.data.shards import is_readable, write_shard
 from nanogpt.data.source import Source, digest
-from nanogpt.errors import UserError
+from nanogpt.errors import Remedy, Unreachable, UserError
 
 Verify = Callable[[Corpus], None]  # raises unless the text agrees with what else the run recorded of it
 
@@ -56,7 +56,8 @@ def _convert_again(source: Source, copy: Path, verify: Verify) -> Source:
         try:
             text_digest = write_shard(pieces, new, source.name, cut_finer=bool(source.text_digest))
         except UserError as error:
-            raise type(error)(f"This run's {copy} is lost or damaged, and cannot be made again. {error}") from None
+            problem = error.problem.after(f"This run's {copy} is lost or damaged, and cannot be made again.")
+            raise (Unreachable if isinstance(error, Unreachable) else UserError)(problem) from None
         if not source.text_digest:
             verify(Corpus(source, new.parent))
         elif text_digest != source.text_digest:
@@ -68,6 +69,6 @@ def _convert_again(source: Source, copy: Path, verify: Verify) -> Source:
 
 def other_text(source: Source) -> UserError:
     return UserError(
-        f"{source.name} no longer reads as the text that this run began on. The run is untouched. "
-        "Restore its data folder, or start a new run from this one with --init-from."
+        f"{source.name} no longer reads as the text that this run began on. The run is untouched.",
+        Remedy("Restore its data folder, or start a new run from this one with $init_from."),
     )

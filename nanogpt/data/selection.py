@@ -14,7 +14,7 @@ from nanogpt.data.readers import DOCUMENT_FORMATS, FORMATS, RECORD_FORMATS, form
 from nanogpt.data.readers.records import RULES
 from nanogpt.data.readers.unread import UNREAD_FORMATS
 from nanogpt.data.tokenizer import FILES as TOKENIZER_FILES
-from nanogpt.errors import UserError
+from nanogpt.errors import Problem, Remedy, UserError
 from nanogpt.io.text_files import Notify
 
 SPLIT_WORDS = {  # those of `datasets`
@@ -69,7 +69,9 @@ def _is_run(folder: Path) -> bool:
     return any(os.path.exists(folder / mark) for mark in _RUN_MARKS) or any(folder.glob("checkpoint-*/run.json"))  # noqa: PTH110
 
 
-def find_splits(name: str, notify: Notify, leave_out: Collection[Path] = (), rules: int = RULES) -> Splits:
+def find_splits(
+    name: str, notify: Notify, leave_out: Collection[Path] = (), rules: int = RULES, shown: str = ""
+) -> Splits:
     """The data that a path or a glob stands for, without the files in `leave_out`."""
     listing = list_files(name)
     if not listing and not os.path.isdir(name):  # noqa: PTH112
@@ -84,9 +86,12 @@ def find_splits(name: str, notify: Notify, leave_out: Collection[Path] = (), rul
         identities = {_identity(path) for path in leave_out}
         listing = {path: parts for path, parts in listing.items() if _identity(path) not in identities}
         if not listing:
-            raise UserError("val_data is the training data itself. Leave it out, and a share is set aside.")
+            raise UserError(
+                "The validation data is the training data itself.",
+                Remedy("Leave out $val_data, and a share is set aside."),
+            )
     is_glob = not os.path.isdir(os.path.expanduser(name))  # noqa: PTH111, PTH112
-    name, data = printable(name), _checked(_data_files(list(listing), rules, is_glob=is_glob))
+    name, data = printable(shown or name), _checked(_data_files(list(listing), rules, is_glob=is_glob))
     if not data:
         raise UserError(f"{name} holds no data. The formats are plain text, {', '.join(FORMATS)} and .bin.")
     if skipped := sorted(listing.keys() - set(data)):
@@ -201,7 +206,8 @@ def for_training(splits: Splits, notify: Notify, *, has_validation: bool = False
     """The files to train on, and those to validate on unless the user `has_validation` of their own."""
     train, validation, test = splits
     if len(train) > 1 and (unpaired := [path for path in train if _Name.of([path.name]).split not in ("", "train")]):
-        notify(f"Trained on, as no training file is named to match: {_some(unpaired)}. To hold one out, use val_data.")
+        notice = f"Trained on, as no training file is named to match: {_some(unpaired)}."
+        notify(Problem(notice, Remedy("To hold one out, use $val_data.")))
     if has_validation:
         validation, test = [], validation + test
     if validation:

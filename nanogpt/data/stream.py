@@ -12,7 +12,7 @@ from nanogpt.data.order import WINDOW_BLOCKS, Cursor, permutation, shuffled, win
 from nanogpt.data.readers import Piece
 from nanogpt.data.shards import joined
 from nanogpt.data.tokenizer import Tokenizer, Tokens
-from nanogpt.errors import UserError
+from nanogpt.errors import Remedy, UserError
 
 
 class Span(NamedTuple):
@@ -33,8 +33,8 @@ def tokenize(pieces: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[Tokens]:
 def _checked(ids: np.ndarray, tokenizer: Tokenizer) -> Tokens:
     if ids.min() < 0 or ids.max() >= tokenizer.size:
         raise UserError(
-            f"The data holds token ids from {ids.min()} to {ids.max()}, but the tokenizer has {tokenizer.size:,}. "
-            "Set `tokenizer` to the one that made them."
+            f"The data holds token ids from {ids.min()} to {ids.max()}, but the tokenizer has {tokenizer.size:,}.",
+            Remedy("Set $tokenizer to the one that made them."),
         )
     return ids.astype(tokenizer.dtype)
 

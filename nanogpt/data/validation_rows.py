@@ -9,6 +9,7 @@ import numpy as np
 
 from nanogpt.data.split import DatasetStats
 from nanogpt.data.stream import Span
+from nanogpt.errors import Problem, Remedy
 
 ROWS_TO_SPARE = 1000  # with fewer conversations each may be a fact to learn, so none is held out
 MOST_ROWS = 200  # enough for a steady loss
@@ -21,15 +22,17 @@ class ValidationRows(NamedTuple):
     total: int  # conversations in the data; an estimate for a dataset that is read in place
 
     @property
-    def notice(self) -> str:
+    def notice(self) -> Problem:
         if not self.are_held_out:
-            return (
+            return Problem(
                 f"All {self.total:,} conversations are trained on. None is held out, so the validation loss shows how "
-                "well they are learnt, and not how new questions go. For that, give val_data or val_share."
+                "well they are learnt, and not how new questions go.",
+                Remedy("For that, give $val_data or $val_share."),
             )
-        return (
+        return Problem(
             f"{len(self.rows):,} of {self.total:,} conversations, drawn from all through the data, are held out to "
-            "validate on, and are never trained on. To train on them all, give val_data."
+            "validate on, and are never trained on.",
+            Remedy("To train on them all, give $val_data."),
         )
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from charset_normalizer import from_bytes
 
-from nanogpt.errors import UserError
+from nanogpt.errors import Problem, Remedy, UserError
 from nanogpt.io.unpacking import open_bytes
 
 _BLOCK = 2**20
@@ -29,7 +29,8 @@ def read_text(
         raise UserError(f"There is no encoding {encoding!r}. Examples: utf-8, cp1251, shift_jis.") from None
     chosen, line = _encoding_of(path, encoding), 1
     if chosen == "cp1252" and not encoding:
-        notify(f"{path.name} is not UTF-8, and was read as Windows-1252. If that is wrong, set `encoding`.")
+        notice = f"{path.name} is not UTF-8, and was read as Windows-1252."
+        notify(Problem(notice, Remedy("If that is wrong, set $encoding.")))
     with io.TextIOWrapper(open_bytes(path), chosen, errors="zero") as file:
         file_mark = "\ufeff"
         while text := file.read(_BLOCK) + file.readline(longest_line):
@@ -37,8 +38,8 @@ def read_text(
             line += good.count("\n")
             if zero:
                 raise UserError(
-                    f"{path.name}, line {line}: this is not {chosen.upper().replace('_', '-')} text. "
-                    "Save the file as UTF-8 text, or name its encoding, as in --set encoding=cp1251."
+                    f"{path.name}, line {line}: this is not {chosen.upper().replace('_', '-')} text.",
+                    Remedy("Save the file as UTF-8 text, or set $encoding to its own, such as cp1251."),
                 )
             yield text.removeprefix(file_mark)
             file_mark = ""

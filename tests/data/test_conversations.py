@@ -16,7 +16,7 @@ from nanogpt.data.description import describe
 from nanogpt.data.readers import ReadOptions, read, read_records
 from nanogpt.data.readers.columns import ColumnNeeded
 from nanogpt.data.restore import restore
-from nanogpt.errors import UserError
+from nanogpt.errors import Problem, UserError
 
 QUESTION, ANSWER = 'Name a "fruit", please.', "A pear,\nor a plum."
 
@@ -140,7 +140,11 @@ def test_pairs_beside_a_column_of_text_stay_text_until_the_columns_are_named(tmp
     record = {"question": QUESTION, "answer": "42", "text": QUESTION}
     path, said = saved(tmp_path, suffix, [record] * 200), []
     assert resolved(path, tmp_path, said.append).source.chat is None
-    assert sum("prompt_column=question and response_column=answer" in notice for notice in said) == 1
+    [remedy] = [notice.remedy for notice in said if isinstance(notice, Problem)]
+    assert (remedy.names, [*remedy.values.values()]) == (
+        ["prompt_column", "response_column"],
+        ["'question'", "'answer'"],
+    )
     assert conversations(path, prompt_column="question", response_column="answer") == [chat(QUESTION, "42")] * 200
 
 

@@ -10,7 +10,7 @@ from nanogpt.data.readers import ReadOptions
 from nanogpt.data.readers import documents as reader
 from nanogpt.errors import UserError
 from tests.data.test_readers import documents
-from tests.data.test_text_files import RUSSIAN, zipped
+from tests.io.test_text_files import RUSSIAN, zipped
 
 WORDS = "The mill turns at noon."
 PAGE = f"<!doctype html><style>p {{ color: red }}</style><script>let n = 1</script><p>{WORDS}</p>"

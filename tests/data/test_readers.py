@@ -58,7 +58,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, name, text):
 @pytest.mark.parametrize(
     ("name", "content", "words"),
     [
-        ("a.txt", "fine\nПривет мир".encode("cp1251"), r"a.txt, line 2: .*encoding=cp1251"),
+        ("a.txt", "fine\nПривет мир".encode("cp1251"), r"a.txt, line 2"),
         ("a.txt", "今天天气很好，我们去公园。".encode("gbk"), "a.txt, line 1"),
         ("a.txt", "é\n".encode() * 2**20 + "é".encode("cp1252"), "a.txt, line 1048577"),
         ("a.txt", b"plain text for a while\nthen\0", "line 2: this is not UTF-8 text"),

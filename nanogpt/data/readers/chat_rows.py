@@ -41,7 +41,7 @@ from nanogpt.data.readers.multiple_choice import (
     shown,
 )
 from nanogpt.data.readers.records import LONG_CONVERSATION, Conversation, Located, Message, Piece, ReadOptions, Record
-from nanogpt.errors import UserError
+from nanogpt.errors import Remedy, UserError
 
 _PROMPTS = (*PROMPT_NAMES, *RARER_PROMPT_NAMES)
 _RESPONSES = (*RESPONSE_NAMES, *RARER_RESPONSE_NAMES)
@@ -121,7 +121,9 @@ class Row:
         if not self.left:
             return []
         if "rejected" in usual_name(answers := layout.response or layout.prompt):
-            raise UserError(f"{self._where}: {answers!r} holds bad answers. Set response_column to the good ones.")
+            raise UserError(
+                f"{self._where}: {answers!r} holds bad answers.", Remedy("Set $response_column to the good ones.")
+            )
         prompt, response = self._named(layout.prompt), self._named(layout.response)
         system = self._named(layout.system, required=False)
         self._refuse_media()
@@ -173,7 +175,9 @@ class Row:
             return _joined(asked, turns_of(chosen[0], "assistant", self._where))
         if turns and turns[-1]["role"] == "user" and (responses := self._take("response")):
             if any(other != responses[0] for other in responses):
-                raise UserError(f"{self._where}: several columns could hold the last answer. Set response_column.")
+                raise UserError(
+                    f"{self._where}: several columns could hold the last answer.", Remedy("Set $response_column.")
+                )
             return _joined(turns, turns_of(responses[0], "assistant", self._where))
         if turns and all(turn["role"] == "assistant" for turn in turns):
             return [turn for prompt in self._take("prompt") for turn in turns_of(prompt, "user", self._where)] + turns

@@ -170,7 +170,9 @@ def _content(record: Record, column: str, where: str, masked: bool) -> Content |
     if value is None or value != value:  # NaN is how pandas writes a missing value
         return None
     if not isinstance(value, str):
-        raise UserError(f"{where}: {reprlib.repr(value)} is not text. Mend it, or set text_column to another column.")
+        raise UserError(
+            f"{where}: {reprlib.repr(value)} is not text.", Remedy("Mend it, or set $text_column to another column.")
+        )
     check_text(value, where)
     return value if value.strip() else None
 

@@ -8,7 +8,7 @@ from nanogpt.data.readers.chat_rows import conversations_of
 from nanogpt.data.readers.columns import LOOK_AHEAD, ROW_NAMES, TOKEN_NAMES, choose_column, pieces_of, plain_name
 from nanogpt.data.readers.conversations import ChatColumnsNeeded, Layout, find_layout
 from nanogpt.data.readers.records import Located, Piece, ReadOptions, Record
-from nanogpt.errors import UserError
+from nanogpt.errors import Problem, Remedy, UserError
 
 _WHOLE_TEXT_NAMES = ("text", "content", "body")  # beside a question, a `story` or an `article` is its passage
 _CRAWL_NAMES = (  # what FineWeb, C4 and Wikipedia say of a page
@@ -33,9 +33,11 @@ def show_layout(file: str, first: Sequence[Located], reading: ReadOptions) -> La
     if column in (*_WHOLE_TEXT_NAMES, *TOKEN_NAMES) and not reading.for_assistant:
         with suppress(UserError):
             if layout := find_layout(file, records, None):
-                response = f" and response_column={layout.response}" if layout.response else ""
-                way = f"set prompt_column={layout.prompt}{response}"
-                reading.say_once(f"{file} is read as plain text, but could be chat. To train on it so, {way}.", way)
+                way = "To train on it so, set $prompt_column to $asks" + " and $response_column to $answers" * bool(
+                    layout.response
+                )
+                remedy = Remedy(f"{way}.", asks=repr(layout.prompt), answers=repr(layout.response))
+                reading.say_once(Problem(f"{file} is read as plain text, but could be chat.", remedy), f"{layout[:2]}")
         return None
     if layout := find_layout(file, records, reading.chat):
         reading.say_once(f"{file} holds conversations: {layout}.", str(layout))

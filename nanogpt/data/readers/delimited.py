@@ -14,7 +14,7 @@ from typing import Any
 from nanogpt.data.readers.columns import LOOK_AHEAD, NUMBER, TEXT_NAMES, plain_name
 from nanogpt.data.readers.conversations import names_a_pair
 from nanogpt.data.readers.records import MAX_RECORD_BYTES, Located, ReadOptions, read_lines, too_long
-from nanogpt.errors import UserError
+from nanogpt.errors import Remedy, UserError
 
 _ONE_COLUMN = "\x1f"  # a delimiter that text does not hold, so that a lone column's commas stay in it
 _DELIMITERS = ",;\t|"
@@ -28,8 +28,8 @@ class HeaderMissing(UserError):
     def __init__(self, where: str, cell: str) -> None:
         super().__init__(
             f"{where}: {reprlib.repr(cell)} looks like data, so the table has no header row. Add a first row that "
-            "names the columns, such as `question` and `answer`, or `text`. If this is the header, name one of its "
-            "cells as text_column or prompt_column."
+            "names the columns, such as `question` and `answer`, or `text`.",
+            Remedy("If this is the header, name one of its cells as $text_column or $prompt_column."),
         )
 
 

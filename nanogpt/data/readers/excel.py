@@ -12,7 +12,7 @@ from nanogpt.data.readers.cells import cell_text
 from nanogpt.data.readers.columns import LOOK_AHEAD, plain_name
 from nanogpt.data.readers.delimited import check_header, column_names, is_header, wanted_names
 from nanogpt.data.readers.records import Located, ReadOptions
-from nanogpt.errors import Remedy, UserError
+from nanogpt.errors import Problem, Remedy, UserError
 from nanogpt.io.text_files import Notify
 from nanogpt.io.unpacking import check_repeats, check_zip
 
@@ -102,7 +102,8 @@ def _choose(path: Path, sheets: list[Any], reading: ReadOptions) -> Any:
     if len(fitting) != 1 and reading.rules >= 3:
         raise SheetNeeded(f"{path.name} has several sheets that could be meant.", titles)
     sheet = (fitting or sheets)[0]
-    reading.notify(f"{path.name} has {len(sheets)} sheets. Only {sheet.title!r} was read. For another, set `sheet`.")
+    notice = f"{path.name} has {len(sheets)} sheets. Only {sheet.title!r} was read."
+    reading.notify(Problem(notice, Remedy("For another, set $sheet.")))
     return sheet
 
 

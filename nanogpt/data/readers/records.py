@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from nanogpt.config.settings import Overrides
-from nanogpt.errors import UserError
+from nanogpt.errors import Remedy, UserError
 from nanogpt.io.text_files import Notify, read_text
 from nanogpt.units import size
 
@@ -71,8 +71,8 @@ class ReadOptions:
         chat = ChatColumns(*(values.get(f"{name}_column") or None for name in ChatColumns._fields))
         if any(chat) and values.get("text_column"):
             raise UserError(
-                "text_column reads plain text, and prompt_column, response_column and system_column read "
-                "conversations. Set one kind or the other."
+                "Columns are named both for plain text and for conversations.",
+                Remedy("Set either $text_column, or $prompt_column, $response_column and $system_column."),
             )
         column, encoding, sheet = (values.get(key) for key in ("text_column", "encoding", "sheet"))
         return cls(column, encoding, notify, chat=chat if any(chat) else None, sheet=sheet)
