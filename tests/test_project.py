@@ -67,6 +67,8 @@ def test_a_wheel_trains_serves_and_deploys_from_outside_the_checkout(tmp_path, t
     (next((tmp_path / "env").glob("lib/*/site-packages")) / "libraries.pth").write_text(sysconfig.get_path("purelib"))
     assert run(python, "-c", "import nanogpt; print(nanogpt.__file__)").startswith(str(tmp_path))
     assert list((tmp_path / "env").glob("lib/*/site-packages/nanogpt/py.typed"))
+    installed = {path.parent.name for path in (tmp_path / "env").glob("lib/*/site-packages/*/__init__.py")}
+    assert installed == {"nanogpt", "nanogpt_benchmarks"}
     assert run("env/bin/nanogpt", "--version") == f"nanogpt {nanogpt.__version__}\n"
 
     (tmp_path / "notes.txt").write_text(sample_text()[:50_000])

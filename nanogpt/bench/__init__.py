@@ -1,1 +1,1 @@
-"""Speed, memory and quality, measured beside stock baselines."""
+"""`doctor`: a check of the device with a short real run."""

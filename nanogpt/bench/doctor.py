@@ -18,7 +18,6 @@ from nanogpt.backends.events import Controls, Ended, Event, HandOver, Waiting
 from nanogpt.backends.local import Backend
 from nanogpt.backends.zerogpu import booking
 from nanogpt.bench.diagnosis import ChunkResult, Diagnosis
-from nanogpt.bench.drafts import full_size_draft, save_draft
 from nanogpt.config.settings import SAMPLE, DeviceKind, Overrides
 from nanogpt.errors import UserError, explain
 from nanogpt.model.spec import new_settings
@@ -30,6 +29,7 @@ from nanogpt.store.live import ChunkReport
 from nanogpt.store.record import Pace, Record
 from nanogpt.store.run import RunFolder
 from nanogpt.train import estimates
+from nanogpt_benchmarks.drafts import full_size_draft, save_draft
 
 SETTINGS: dict[DeviceKind, Overrides] = {"gpu": {"preset": "small"}, "cpu": {"preset": "tiny"}}
 COMPARED_STEPS = 10  # all of the eager chunk

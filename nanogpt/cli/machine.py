@@ -54,8 +54,8 @@ def bench(
     as_json: o.AsJson = False,
 ) -> None:
     """Measure speed, memory and quality on this machine, beside stock baselines."""
-    from nanogpt.bench.report import lines
-    from nanogpt.bench.suite import Options, run_suite
+    from nanogpt_benchmarks.report import lines
+    from nanogpt_benchmarks.suite import Options, run_suite
 
     flags = {"preset": preset, "data": data, "val_data": val_data, "init_from": init_from}
     overrides = {"compile": True} | o.gather(None, pairs, **flags, device=device, compile=compile)

@@ -4,14 +4,14 @@ import math
 import pytest
 from typer.testing import CliRunner
 
-from nanogpt.bench import suite
-from nanogpt.bench.compare import next_lr, steps_to_reach
-from nanogpt.bench.models import GPT2, NANOCHAT, OURS, bench_config
-from nanogpt.bench.report import lines
 from nanogpt.cli.main import app
 from nanogpt.model.spec import new_settings
 from nanogpt.store.record import Execution
 from nanogpt.train import allocator, hardware
+from nanogpt_benchmarks import suite
+from nanogpt_benchmarks.compare import next_lr, steps_to_reach
+from nanogpt_benchmarks.models import GPT2, NANOCHAT, OURS, bench_config
+from nanogpt_benchmarks.report import lines
 from tests.runs import MICRO, cli_json, flags
 
 

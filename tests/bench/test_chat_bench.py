@@ -3,11 +3,11 @@ import json
 import pytest
 import torch
 
-from nanogpt.bench import chat, trl_baseline
-from nanogpt.bench.report import lines
 from nanogpt.model.batch import IGNORED, Batch
 from nanogpt.model.folder import load_model
 from nanogpt.store.run import RunFolder
+from nanogpt_benchmarks import chat, trl_baseline
+from nanogpt_benchmarks.report import lines
 from tests.models import TEMPLATE, llama, save_model
 from tests.runs import documents
 

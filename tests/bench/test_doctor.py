@@ -10,10 +10,10 @@ from nanogpt.backends.zerogpu.backend import ZeroGPUBackend
 from nanogpt.bench import doctor
 from nanogpt.bench.diagnosis import Diagnosis
 from nanogpt.bench.doctor import Doctor
-from nanogpt.bench.drafts import full_size_draft
 from nanogpt.model.spec import new_settings
 from nanogpt.train import estimates, trainer
 from nanogpt.train.chunk import run_chunk
+from nanogpt_benchmarks.drafts import full_size_draft
 from tests.loopback.hub import Fault
 from tests.runs import MICRO, ROOT, cli
 
@@ -63,7 +63,7 @@ def test_doctor_compiles_and_reports_with_no_hub_gradio_or_datasets(hub, token, 
 
 @pytest.mark.slow
 def test_the_gpu_tests_and_the_benchmark_load_with_no_gradio_or_datasets():
-    code = "import nanogpt.bench.suite, pytest; sys.exit(pytest.main(sys.argv[1:]))"
+    code = "import nanogpt_benchmarks.suite, pytest; sys.exit(pytest.main(sys.argv[1:]))"
     assert "test_gpu.py::" in without_the_web(code, "tests/train/test_gpu.py", "--collect-only", "-q")
 
 

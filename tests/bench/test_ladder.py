@@ -2,11 +2,11 @@ import json
 
 import pytest
 
-from nanogpt.bench import compare
-from nanogpt.bench.ladder import NGRAM, PORTABLE, Contender, standings
-from nanogpt.bench.report import lines
-from nanogpt.bench.suite import Options, run_suite
 from nanogpt.errors import UserError
+from nanogpt_benchmarks import compare
+from nanogpt_benchmarks.ladder import NGRAM, PORTABLE, Contender, standings
+from nanogpt_benchmarks.report import lines
+from nanogpt_benchmarks.suite import Options, run_suite
 from tests.runs import MICRO
 
 

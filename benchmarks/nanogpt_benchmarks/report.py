@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from nanogpt import units
-from nanogpt.bench.models import GPT2, NANOCHAT, OURS
 from nanogpt.io.terminal import table
+from nanogpt_benchmarks.models import GPT2, NANOCHAT, OURS
 
 _NAMES = {OURS: "ours", GPT2: "(a) GPT-2", NANOCHAT: "(b) NanoChat"}
 

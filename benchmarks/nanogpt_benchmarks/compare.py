@@ -15,7 +15,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nanogpt.bench.models import GPT2, OURS, BenchConfig, BenchModel
 from nanogpt.data.corpus import Corpus
 from nanogpt.data.order import Cursor
 from nanogpt.data.readers import Piece
@@ -27,6 +26,7 @@ from nanogpt.runner.create import Draft
 from nanogpt.store.record import Execution, bits_per_byte
 from nanogpt.train import hardware
 from nanogpt.train.evaluation import evaluating, rows_of, summed_loss
+from nanogpt_benchmarks.models import GPT2, OURS, BenchConfig, BenchModel
 
 ROUND_SECONDS = 1.0
 MAX_LR_TRIALS = 6  # for each baseline

@@ -16,9 +16,6 @@ import torch
 
 from nanogpt.backends.events import Controls, Ended
 from nanogpt.backends.local import Backend
-from nanogpt.bench.compare import new_process, summarize, take_steps
-from nanogpt.bench.drafts import full_size_draft, save_draft
-from nanogpt.bench.models import BenchConfig
 from nanogpt.config.settings import DeviceKind, Overrides
 from nanogpt.errors import UserError
 from nanogpt.runner.request import TrainRequest
@@ -28,6 +25,9 @@ from nanogpt.store.run import RunFolder
 from nanogpt.train import allocator, hardware
 from nanogpt.train.chunk import run_chunk
 from nanogpt.train.request import ChunkRequest
+from nanogpt_benchmarks.compare import new_process, summarize, take_steps
+from nanogpt_benchmarks.drafts import full_size_draft, save_draft
+from nanogpt_benchmarks.models import BenchConfig
 
 T = TypeVar("T")
 PHASES: tuple[Phase, ...] = get_args(Phase)

@@ -15,10 +15,6 @@ import torch
 
 from nanogpt.backends.events import Controls, Ended
 from nanogpt.backends.local import Backend
-from nanogpt.bench import trl_baseline
-from nanogpt.bench.compare import summarize
-from nanogpt.bench.drafts import save_draft
-from nanogpt.bench.isolated import in_new_process
 from nanogpt.config.settings import Overrides
 from nanogpt.data.chat_stream import Fitter, conversations_in
 from nanogpt.data.chat_template import ChatTemplate, Message
@@ -42,6 +38,10 @@ from nanogpt.train import hardware
 from nanogpt.train.checkpointer import restore
 from nanogpt.train.distributed import SINGLE_PROCESS
 from nanogpt.train.evaluation import evaluating, summed_loss
+from nanogpt_benchmarks import trl_baseline
+from nanogpt_benchmarks.compare import summarize
+from nanogpt_benchmarks.drafts import save_draft
+from nanogpt_benchmarks.isolated import in_new_process
 
 OURS = "ours"
 ROUND_SECONDS = 5.0

@@ -14,16 +14,16 @@ from typing import Any
 import numpy as np
 
 from nanogpt.backends.local import Backend
-from nanogpt.bench import compare
-from nanogpt.bench.compare import BenchData, summarize
-from nanogpt.bench.drafts import full_size_draft
-from nanogpt.bench.models import BenchConfig
 from nanogpt.config.files import parse_pairs
 from nanogpt.config.settings import Overrides, typed
 from nanogpt.errors import UserError
 from nanogpt.io.text_files import Notify
 from nanogpt.model.spec import new_settings, spec_for
 from nanogpt.train import estimates, execution, hardware
+from nanogpt_benchmarks import compare
+from nanogpt_benchmarks.compare import BenchData, summarize
+from nanogpt_benchmarks.drafts import full_size_draft
+from nanogpt_benchmarks.models import BenchConfig
 
 PORTABLE, NGRAM = "nanochat", "ngram"
 RUNGS = {"cpu": ("tiny", "tiny,depth=3,width=192,heads=2"), "gpu": ("mini", "small", "medium")}

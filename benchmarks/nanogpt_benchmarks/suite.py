@@ -8,10 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from nanogpt.backends.local import Backend
-from nanogpt.bench import compare, isolated, ladder
-from nanogpt.bench.compare import BenchData, summarize
-from nanogpt.bench.drafts import full_size_draft
-from nanogpt.bench.models import GPT2, NANOCHAT, OURS, BenchConfig, bench_config
 from nanogpt.config.settings import Overrides
 from nanogpt.data.order import Cursor
 from nanogpt.data.stream import token_stream
@@ -21,6 +17,10 @@ from nanogpt.io.text_files import Notify
 from nanogpt.model.spec import spec_for
 from nanogpt.train import execution as executions
 from nanogpt.train import hardware
+from nanogpt_benchmarks import compare, isolated, ladder
+from nanogpt_benchmarks.compare import BenchData, summarize
+from nanogpt_benchmarks.drafts import full_size_draft
+from nanogpt_benchmarks.models import GPT2, NANOCHAT, OURS, BenchConfig, bench_config
 
 PARTS = ("speed", "quality", "memory", "chunk", "data")
 WARM_CHUNKS = 3
@@ -48,7 +48,7 @@ def run_suite(overrides: Overrides, options: Options, say: Notify) -> dict[str, 
         return ladder.run_ladder(overrides, options.rungs, options.seconds, options.seeds, options.rounds, say)
     parts = set(options.only or PARTS)
     if overrides.get("init_from"):
-        from nanogpt.bench.chat import run_chat_suite
+        from nanogpt_benchmarks.chat import run_chat_suite
 
         if extra := set(options.only) - {"speed", "quality"}:
             raise UserError(f"With --init-from the benchmark has the parts speed and quality, not {min(extra)}.")

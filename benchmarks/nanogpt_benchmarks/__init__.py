@@ -1,0 +1,1 @@
+"""What `nanogpt bench` runs: speed, memory and quality, measured beside stock baselines."""
