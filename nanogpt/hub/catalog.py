@@ -8,9 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pydantic import SkipValidation
+
 from nanogpt.config.settings import REPO_ID
 from nanogpt.data.source import FrozenModel
-from nanogpt.errors import UserError, explain
+from nanogpt.errors import Problem, UserError, explain
 from nanogpt.hub import history, mirror
 from nanogpt.hub import runs as hub_runs
 from nanogpt.hub.pull import pull
@@ -41,8 +43,9 @@ class Summary(FrozenModel):
     trained_at: float | None = None  # Unix time
     hub_repo: str | None = None
     hub_step: int | None = None
-    problem: str | None = None  # why it cannot be read
-    warning: str | None = None  # why its repo is not safe to make public
+    # Validation would make a plain string of a `Problem`, and lose its remedy.
+    problem: SkipValidation[str | None] = None  # why it cannot be read
+    warning: SkipValidation[str | None] = None  # why its repo is not safe to make public
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,7 @@ class Entry:
 @dataclass(frozen=True)
 class Listing:
     entries: list[Entry]  # the last trained first
-    hub_problem: str | None = None  # why the Hub's runs are missing
+    hub_problem: Problem | None = None  # why the Hub's runs are missing
 
     @property
     def runs(self) -> list[Summary]:
@@ -66,8 +69,8 @@ class Listing:
     def named(self, name: str) -> Entry:
         entries = {entry.summary.run: entry for entry in self.entries}
         if name not in entries:
-            unknown = f" The Hub may hold it. {self.hub_problem}" if self.hub_problem else ""
-            raise UserError(f"There is no run {name}. The runs are: {', '.join(sorted(entries)) or 'none'}.{unknown}")
+            unknown = f"There is no run {name}. The runs are: {', '.join(sorted(entries)) or 'none'}."
+            raise UserError(self.hub_problem.after(f"{unknown} The Hub may hold it.") if self.hub_problem else unknown)
         return entries[name]
 
 
@@ -129,9 +132,7 @@ def _entries(home: Path | None, remotes: dict[str, HubRun | UserError]) -> list[
             entries.append(Entry(Summary(**facts, state="failed", problem=explain(remote))))
             continue
         facts |= {"state": "finished" if remote.record.finished else "paused", "hub_step": remote.record.step}
-        summary = Summary(
-            **facts, **_figures(remote.record), trained_at=remote.trained_at, warning=_warning(name, remote)
-        )
+        summary = Summary(**facts, **_figures(remote.record), trained_at=remote.trained_at, warning=_warning(remote))
         entries.append(Entry(summary, remote.record, None, remote, remote.modified))
     return sorted(entries, key=lambda entry: (entry.summary.trained_at or 0, entry.modified), reverse=True)
 
@@ -154,13 +155,13 @@ def _on_disk(run: RunFolder, remotes: list[HubRun]) -> Entry:
         trained_at=max(current.trained_at or 0, (remote and remote.trained_at) or 0) or None,
         hub_repo=now.hub_repo,
         hub_step=remote.record.step if remote else now.hub_step,
-        warning=_warning(run.name, remote) or (note.exposure if note and note.repo == now.hub_repo else None),
+        warning=_warning(remote) or (note.exposure if note and note.repo == now.hub_repo else None),
     )
     return Entry(summary, record, run, remote, remote.modified if remote else modified)
 
 
-def _warning(name: str, remote: HubRun | None) -> str | None:
-    return history.unmigrated(name, remote.repo, remote.record, remote.format) if remote else None
+def _warning(remote: HubRun | None) -> str | None:
+    return history.unmigrated(remote.repo, remote.record, remote.format) if remote else None
 
 
 def _figures(record: Record) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from enum import Enum, auto
 from typing import Literal
 
-from nanogpt.errors import UserError
+from nanogpt.errors import Remedy, UserError
 from nanogpt.store.record import Record, descends
 
 Side = Literal["local", "hub"]
@@ -37,7 +37,8 @@ class Diverged(UserError):
     def __init__(self, repo: str, local: Record, on_hub: Record) -> None:
         super().__init__(
             f"The copy on this disk (step {local.step:,}) and the one in {repo} (step {on_hub.step:,}) were trained "
-            "apart. Both are untouched. Choose one: on the page, or with --keep local or --keep hub."
+            "apart. Both are untouched.",
+            Remedy("Choose one, with $keep_local or $keep_hub."),
         )
 
 

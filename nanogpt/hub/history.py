@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 from nanogpt.config.settings import FINEWEB_EDU
 from nanogpt.data.source import FrozenModel
-from nanogpt.errors import UserError
+from nanogpt.errors import Problem, Remedy, UserError
 from nanogpt.hub import repos
 from nanogpt.hub.remote import Remote
 from nanogpt.hub.repos import SQUASH_MARK, Repo
@@ -26,8 +26,8 @@ class Exposure(FrozenModel):
     commit: str | None
     holds: tuple[str, ...]
 
-    def warning(self, repo: str, way_out: str) -> str:
-        return f"Commits of {repo} may hold your {', '.join(self.holds)}, so it is not safe in public. {way_out}"
+    def warning(self, repo: str, way_out: Problem) -> Problem:
+        return way_out.after(f"Commits of {repo} may hold your {', '.join(self.holds)}, so it is not safe in public.")
 
 
 def held_by(record: Record) -> tuple[str, ...]:
@@ -56,18 +56,21 @@ def write(exposed: Exposure, folder: Path) -> inventory.Files:
     return inventory.named(folder, [FILE])
 
 
-def unmigrated(name: str, repo: str, record: Record, format: int) -> str | None:
+def unmigrated(repo: str, record: Record, format: int) -> Problem | None:
     """A warning, if the repo was last pushed to before there were private repos."""
     if format >= FIRST_WITH_PRIVATE_REPO or record.settings.share_data:
         return None
-    way_out = f"To move that to a private repo, open the run on your Space, or run: nanogpt train {name} --until-step 0"
+    way_out = Problem(
+        "To move that to a private repo, open the run on your Space, or train it once.",
+        Remedy("$until_step can end that before its first step."),
+    )
     return Exposure(commit=None, holds=held_by(record)).warning(repo, way_out)
 
 
-def tidy(run: RunFolder, remote: Remote, exposed: Exposure | None, message: str) -> str | None:
+def tidy(run: RunFolder, remote: Remote, exposed: Exposure | None, message: str) -> Problem | None:
     """Squash the model repo if that is due and allowed. Returns a warning, if its history stays exposed."""
     model = remote.model
-    way_out = (
+    way_out = Problem(
         f"nanogpt rewrites the history only of a repo that has a file {SQUASH_MARK}: add one, and start the run again."
     )
     try:
@@ -78,9 +81,11 @@ def tidy(run: RunFolder, remote: Remote, exposed: Exposure | None, message: str)
             if not (children := runs_that_pin(model.id, run.folder.parent)):
                 model.squash(message)
                 return None
-            way_out = f"Its history stays while it is the base of {', '.join(children)}. Start that once, then this."
+            way_out = Problem(
+                f"Its history stays while it is the base of {', '.join(children)}. Start that once, then this."
+            )
     except UserError as error:  # the checkpoint is saved
-        way_out = f"The next push tries again to remove them. {error}"
+        way_out = error.problem.after("The next push tries again to remove them.")
     return exposed.warning(model.id, way_out) if exposed else None
 
 

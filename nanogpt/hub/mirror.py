@@ -44,7 +44,7 @@ def note_seen(run: RunFolder, remote: Remote) -> None:
     if record := remote.record:
         repo, is_public = remote.model.id, not remote.model.is_private
         update_status(run, repo, step=record.step, is_public=is_public, problem=None, diverged=False)
-        warning = history.unmigrated(run.name, repo, record, remote.format)
+        warning = history.unmigrated(repo, record, remote.format)
         with suppress(UserError):
             if warning and repo.partition("/")[0] == account():
                 update_status(run, repo, exposure=warning, is_outdated=True)

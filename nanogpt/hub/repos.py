@@ -12,7 +12,7 @@ from typing import Literal, Self
 from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, errors, get_token
 from huggingface_hub.hf_api import RepoSibling
 
-from nanogpt.errors import Unreachable, UserError
+from nanogpt.errors import Remedy, Unreachable, UserError
 from nanogpt.io.hub_client import hub, hub_errors
 
 warnings.filterwarnings("ignore", "It seems that you are about to commit a data file")  # the sample, or shared data
@@ -127,7 +127,9 @@ def squash_mark() -> CommitOperationAdd:
 def _unwritable(repo: str, error: UserError) -> UserError:
     if isinstance(error, Unreachable):
         return error
-    return UserError(f"{repo} cannot be written to. Set HF_TOKEN to a token with write access. {error}")
+    return UserError(
+        error.problem.after(f"{repo} cannot be written to."), Remedy("Check that $token has write access.")
+    )
 
 
 def _hash(path: Path, is_lfs: bool, version: tuple[int, int, int]) -> str:

@@ -9,7 +9,7 @@ from huggingface_hub import get_session, get_token
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 from pydantic import BaseModel, Field, ValidationError
 
-from nanogpt.errors import Unreachable, UserError
+from nanogpt.errors import Remedy, Unreachable, UserError
 from nanogpt.hub.remote import checkpoint_at
 from nanogpt.hub.repos import RUN_TAG, Repo, read_file
 from nanogpt.io.hub_client import hub, hub_errors
@@ -83,6 +83,7 @@ def runs_of(owner: str) -> list[str]:
 def read(repo: str) -> HubRun:
     found = Repo.look(repo)
     if found is None or not {MANIFEST, RECORD} <= found.files.keys():
-        raise UserError(f"There is no run in {repo}." + " Check the name, and HF_TOKEN if it is private." * (not found))
+        remedy = None if found else Remedy("Check the name, and $token if it is private.")
+        raise UserError(f"There is no run in {repo}.", remedy)
     head = checkpoint_at(repo, found.head)
     return HubRun(repo, found.head, frozenset(found.files), head.record, head.format, head.trained_at, found.modified)

@@ -15,7 +15,7 @@ import huggingface_hub
 from huggingface_hub import HfApi, errors, file_download, hf_file_system
 from huggingface_hub.utils import _http, _xet, disable_progress_bars, hf_raise_for_status
 
-from nanogpt.errors import Unreachable, UserError, redact
+from nanogpt.errors import Remedy, Unreachable, UserError, redact
 
 TIMEOUT = httpx2.Timeout(15, connect=10)  # seconds of silence, however long the whole transfer takes
 _WRITE_FACTOR = 3  # the Hub takes longer to answer these requests, which the library does not retry
@@ -154,17 +154,20 @@ def hub_errors(what: str) -> Iterator[None]:
         for cause in _causes(error):
             if isinstance(cause, errors.GatedRepoError):
                 raise UserError(
-                    f"The Hub refused {what}, because it is gated. Sign in and accept its licence on "
-                    f"{_gated_page(cause)}. Then set HF_TOKEN to a token of that account; on a Space, as a secret."
+                    f"The Hub refused {what}, because it is gated.",
+                    Remedy(
+                        "Sign in and accept its licence on $page. Then check that $token belongs to that account.",
+                        page=_gated_page(cause),
+                    ),
                 ) from error
             if reply := _error_reply(cause):
                 status, reason = reply
                 if status >= 500 or status in _TRANSIENT_STATUSES:
                     raise Unreachable(f"The Hub cannot serve {what} now (HTTP {status}).") from error
-                remedy = "Check the name, and that HF_TOKEN is a token with access to it."
+                remedy = Remedy("Check the name, and that $token has access to it.")
                 if re.search(r"storage (limit|quota)", reason, re.IGNORECASE):
-                    remedy = "Free some of the account's storage, such as by deleting an old run."
-                raise UserError(f"The Hub refused {what} (HTTP {status}: {redact(reason)}). {remedy}") from error
+                    remedy = Remedy("Free some of the account's storage, such as by deleting an old run.")
+                raise UserError(f"The Hub refused {what} (HTTP {status}: {redact(reason)}).", remedy) from error
             is_transport = isinstance(cause, httpx2.TransportError | ConnectionError | TimeoutError)
             if is_transport or _XET_NO_REPLY.search(str(cause)):
                 raise Unreachable(f"The Hub cannot be reached for {what} ({type(cause).__name__}).") from error

@@ -6,7 +6,7 @@ from typing import Any
 
 from nanogpt import units
 from nanogpt.data.source import FrozenModel
-from nanogpt.errors import UserError
+from nanogpt.errors import Problem, UserError
 from nanogpt.hub import catalog
 from nanogpt.hub.catalog import Entry, Summary
 from nanogpt.store.metrics import History, Point
@@ -47,7 +47,7 @@ def compare(names: Sequence[str], home: Path | None = None) -> Comparison:
     if not entries:
         raise UserError("Name one or more runs to compare.")
     if unread := next((entry.summary for entry in entries if entry.record is None), None):
-        raise UserError(f"{unread.run} cannot be compared. {unread.problem}")
+        raise UserError(Problem(unread.problem or "").after(f"{unread.run} cannot be compared."))
     records = [entry.record for entry in entries if entry.record]
     settings = [record.settings.model_dump(exclude={"hub"}) for record in records]
     differing = [key for key in settings[0] if any(each[key] != settings[0][key] for each in settings)]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nanogpt.backends.events import Waiting
-from nanogpt.errors import Unreachable, UserError
+from nanogpt.errors import Remedy, Unreachable, UserError
 from nanogpt.hub import mirror, set_aside
 from nanogpt.hub.choice import Choice, Diverged, choose
 from nanogpt.hub.pull import fetch_parts, pull, with_withheld
@@ -91,8 +91,10 @@ def _follow_choice(
         if current is None:
             raise
         choice = choose(ours, theirs, request.keep, hub_is_sound=False)
-        way_out = f"Or replace it with this disk's step {current.record.step:,}: on the page, or with --keep local."
-        problem = Damaged(f"{error} {way_out}")
+        way_out = Remedy(
+            "Or put this disk's step $step in its place, with $keep_local.", step=f"{current.record.step:,}"
+        )
+        problem = Damaged(error.problem, way_out)
     if choice is Choice.ASK:
         mirror.update_status(run, repo, diverged=True)  # so that the page offers the choice
         raise problem or Diverged(repo, current.record, theirs)
@@ -130,7 +132,7 @@ def through_an_outage(run: RunFolder, repo: str, notify: Notify) -> Iterator[Non
 
 
 def _report_outage(run: RunFolder, repo: str, error: Unreachable, notify: Notify) -> None:
-    mirror.update_status(run, repo, problem=str(error))
+    mirror.update_status(run, repo, problem=error.problem)
     notify(f"{error} Training goes on from the disk, and the Hub will catch up.")
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from pydantic_core import from_json
 
 from nanogpt.data.source import digest
-from nanogpt.errors import UserError
+from nanogpt.errors import Remedy, UserError
 from nanogpt.io.files import atomic_write
 from nanogpt.model.spec import ADAPTER_CONFIG, ADAPTER_WEIGHTS, SPECS, WEIGHTS, ModelSpec, spec_for
 from nanogpt.store.formats import FORMAT, upgraded
@@ -117,7 +117,8 @@ def latest(run: RunFolder, *, verified: bool = False) -> Checkpoint | None:
 
 def missing(run: RunFolder) -> UserError:
     if folders(run):
-        return Damaged(f"The run {run.name} is damaged. `nanogpt train {run.name} --hub REPO` repairs it from there.")
+        repair = Remedy("If the Hub has a copy, training the run repairs it from there; $hub names the repo.")
+        return Damaged(f"The run {run.name} is damaged.", repair)
     others = ", ".join(other.name for other in local_runs(run.folder.parent)) or "none"
     return UserError(f"There is no run {run.name} in {run.folder.parent}. The runs there: {others}.")
 

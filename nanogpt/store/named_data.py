@@ -9,10 +9,11 @@ import hashlib
 import json
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Literal
 
 from nanogpt.config.settings import Overrides
 from nanogpt.data.source import File, Source, digest
-from nanogpt.errors import UserError
+from nanogpt.errors import Remedy, UserError
 from nanogpt.store.live import NamedData
 from nanogpt.store.record import VALIDATION_FILE, Record
 from nanogpt.store.run import RunFolder
@@ -52,7 +53,7 @@ def may_read(run: RunFolder, source: Source) -> bool:
     return all(map(_was_pinned_here, source.files))  # the first release kept no note
 
 
-def refusal(run: RunFolder, source: Source, flag: str) -> UserError:
+def refusal(source: Source, setting: Literal["data", "val_data"]) -> UserError:
     if source.hub:
         return UserError(
             f"This run's Hub dataset {source.hub.repo} cannot be told from files of this machine, so it was not "
@@ -60,7 +61,8 @@ def refusal(run: RunFolder, source: Source, flag: str) -> UserError:
         )
     return UserError(
         f"This run's data is local ({source.name}), and nothing shows that you chose it on this machine, so it was "
-        f"not read. The run is untouched. If it is yours, name its place once: nanogpt train {run.name} {flag} PLACE"
+        "not read. The run is untouched.",
+        Remedy(f"If it is yours, train it once in a terminal, with its place as ${setting}."),
     )
 
 
@@ -69,7 +71,7 @@ def require_for_validation(run: RunFolder, record: Record) -> None:
     data, path = record.data, run.data / VALIDATION_FILE
     source = data.validation or data.train
     if not (path.exists() and digest(path) == data.validation_digest) and not may_read(run, source):
-        raise refusal(run, source, "--val-data" if record.settings.val_data else "--data")
+        raise refusal(source, "val_data" if record.settings.val_data else "data")
 
 
 def _key(run: RunFolder, source: Source) -> str:

@@ -2,14 +2,16 @@
 
 import importlib.util
 
-from nanogpt.errors import UserError
+from nanogpt.errors import Remedy, UserError
 from nanogpt.store import metrics
 from nanogpt.store.run import RunFolder
 
 
 def check_installed() -> None:
     if importlib.util.find_spec("tensorboard") is None:
-        raise UserError("The setting tensorboard needs that package: pip install tensorboard")
+        raise UserError(
+            "The package tensorboard is not installed.", Remedy("Install it with pip, or turn $tensorboard off.")
+        )
 
 
 def write_events(run: RunFolder, after_step: int, last_step: int) -> None:

@@ -90,7 +90,7 @@ def check_data(run: RunFolder, current: Checkpoint, notify: Notify) -> Record:
         if train.name == record.settings.data and (added := _added_files(data)):
             notify(f"This run keeps to the files it began on, and does not read {added[0].name} ({len(added):,} new).")
     elif not has_intact_copy(train, run.data):  # with its own copy of the text, it need not touch the source
-        raise named_data.refusal(run, train, "--data")
+        raise named_data.refusal(train, "data")
     if train.hub and train.hub != data.train.hub:
         notify(f"The revision of {train.name} that this run began on is gone. It goes on at {train.hub.revision[:7]}.")
     record = record.replace(data=data.model_copy(update={"train": train}))

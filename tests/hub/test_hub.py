@@ -116,7 +116,7 @@ def test_a_read_only_token_is_reported_before_any_gpu_time(hub, monkeypatch, exi
     if exists:
         trained(steps=9, until=1, hub=REPO)
     monkeypatch.setenv("HF_TOKEN", READ_TOKEN)
-    assert "write access" in train(hub=REPO, backend=NO_CHUNKS)[0].message
+    assert train(hub=REPO, backend=NO_CHUNKS)[0].error.problem.remedy.names == ["token"]
 
 
 @pytest.mark.parametrize("is_ours", [True, False])

@@ -77,7 +77,7 @@ def test_a_damaged_repo_that_is_ahead_is_replaced_only_on_request(hub, home):
     trained(until=3)
     repo = hub.model(REPO)
     repo.commit({name: data for name, data in repo.files.items() if name != "run.json"})
-    assert "--keep local" in train("old")[0].message
+    assert train("old")[0].error.problem.remedy.names == ["keep_local"]
     kept = trained("old", keep="local", until=1)
     assert repo.files["run.json"] == (kept.folder / "run.json").read_bytes()
 

@@ -39,7 +39,7 @@ def test_a_pulled_run_reads_local_files_only_once_they_are_named(token, home, di
     trained("expected", steps=4, data=diary)
     trained(steps=4, until=1, data=diary, hub=REPO)
     shutil.rmtree(home / "run")
-    assert "nanogpt train run --data" in train(hub=REPO, is_new=False)[0].message
+    assert train(hub=REPO, is_new=False)[0].error.problem.remedy.names == ["data"]
     trained(data=diary, until=2)
     trained()
     assert weights() == weights("expected")
