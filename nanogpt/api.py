@@ -8,10 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from nanogpt.config.sampling import Sampling
 from nanogpt.config.settings import REPO_ID, is_free, is_int, typed
 from nanogpt.data.source import HUB_PREFIX
 from nanogpt.errors import UserError, require
-from nanogpt.evaluate.model import Model, Options
 from nanogpt.io.terminal import say
 from nanogpt.store import checkpoint, lock, scores
 from nanogpt.store.run import RunFolder
@@ -21,6 +21,7 @@ from nanogpt.store.status import Status, status
 if TYPE_CHECKING:
     from nanogpt.backends.events import Controls, Event
     from nanogpt.backends.local import Backend
+    from nanogpt.evaluate.inference import Model
     from nanogpt.hub.catalog import Listing
     from nanogpt.runner.comparison import Comparison
     from nanogpt.runner.manage import Deletion
@@ -131,13 +132,13 @@ class Run:
             baseline: Measure GPT-2 on the same items, unless that has been done before.
             on_progress: Called with the `fraction` that is done, and a `text` that says what is running.
         """
-        from nanogpt.evaluate.inference import LoadedModel
+        from nanogpt.evaluate.inference import Model
         from nanogpt.evaluate.task_scoring import Request, keep, score_tasks
 
         request = Request.of(tasks, limit, baseline)
         with self._snapshot() as newest:
-            record, model = newest.record, Model(LoadedModel.from_checkpoint(self.name, newest, best=best), device)
-        measured = score_tasks(model.loaded, request, on_notice, on_progress, earlier=self.task_scores().values())
+            record, model = newest.record, Model.from_checkpoint(self.name, newest, best=best).to(device)
+        measured = score_tasks(model, request, on_notice, on_progress, earlier=self.task_scores().values())
         return keep(self.files, record, measured, record.best.step if best and record.best else record.step, on_notice)
 
     def task_scores(self) -> Scores:
@@ -162,7 +163,7 @@ class Run:
 
         A `temperature` of 0 is greedy, a `top_k` of 0 keeps every token, and with no `seed` each call draws a new one.
         """
-        options = Options(max_tokens, temperature, top_k, top_p, seed)
+        options = Sampling(max_tokens, temperature, top_k, top_p, seed)
         return self.load(best=best, device=device).generate(prompt, options, on_text)
 
     def chat(
@@ -182,7 +183,7 @@ class Run:
 
         A conversation that is too long for the model's context loses its oldest turns, and keeps its system prompt.
         """
-        options = Options(max_tokens, temperature, top_k, top_p, seed)
+        options = Sampling(max_tokens, temperature, top_k, top_p, seed)
         return self.load(best=best, device=device).chat(messages, options, on_text)
 
     def export(
@@ -246,19 +247,19 @@ class Run:
             files |= {name: newest.folder / name for name in card.write(newest.folder, self.name, newest.record)}
             yield {f"{checkpoint.name_of(0)}/{name}": newest.folder / name for name in newest.files} | files
 
-    def load(self, *, best: bool = False, stage: int | None = None, device: str | None = None) -> Model:
-        from nanogpt.evaluate.inference import LoadedModel
+    def load(self, *, best: bool = False, stage: int | None = None, device: str | None = None) -> "Model":
+        from nanogpt.evaluate.inference import Model
 
         with self._snapshot(stage) as newest:
-            return Model(LoadedModel.from_checkpoint(self.name, newest, best=best), device)
+            return Model.from_checkpoint(self.name, newest, best=best).to(device)
 
-    def load_base(self, ours: Model, *, device: str | None = None) -> Model:
+    def load_base(self, ours: "Model", *, device: str | None = None) -> "Model":
         """The model that this run began from, to chat with. With LoRA it shares the weights of `ours`."""
-        from nanogpt.evaluate.inference import LoadedModel
+        from nanogpt.evaluate.inference import Model
         from nanogpt.hub.catalog import repo_named
 
-        if ours.loaded.model.adapter:
-            return Model(replace(ours.loaded, without_adapter=True), device)
+        if ours.network.adapter:
+            return replace(ours, without_adapter=True).to(device)
         current, home = checkpoint.latest(self.files), self.path.parent
         if not (origin := current and current.record.settings.init_from):
             raise UserError(f"{self.name} was trained from scratch, so it has no base model.")
@@ -266,7 +267,7 @@ class Run:
         if not (is_run or re.fullmatch(REPO_ID, origin)):
             raise UserError(f"{self.name} began from {origin}, which is neither a run here nor a model on the Hub.")
         name = origin if is_run else HUB_PREFIX + origin  # never a folder: the run may have come from elsewhere
-        return Model(LoadedModel.from_pretrained(name, home, for_chat=True), device)
+        return Model.from_pretrained(name, home, for_chat=True).to(device)
 
     def events(self, backend: "Backend", controls: "Controls", **request: Any) -> Generator["Event", None, None]:
         """Train, yielding events. The last is `Ended`."""
@@ -319,13 +320,13 @@ class Run:
                 yield newest
 
 
-def open_model(name: str, *, best: bool = False, device: str | None = None) -> Model:
+def open_model(name: str, *, best: bool = False, device: str | None = None) -> "Model":
     """A run, or else a folder or a Hub model."""
-    from nanogpt.evaluate.inference import LoadedModel
+    from nanogpt.evaluate.inference import Model
 
     if run := run_or_none(name, best=best):
         return run.load(best=best, device=device)
-    return Model(LoadedModel.from_pretrained(name), device)
+    return Model.from_pretrained(name).to(device)
 
 
 def evaluate_model(name: str, data: str, *, device: str | None = None) -> "Score":

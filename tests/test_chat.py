@@ -5,15 +5,15 @@ from transformers import pipeline
 
 from nanogpt import Run, UserError
 from nanogpt.api import open_model
+from nanogpt.config.sampling import Sampling
 from nanogpt.data.chat_template import ChatTemplate, with_plain_template
 from nanogpt.data.tokenizer import byte_tokenizer
 from nanogpt.evaluate.inference import newest_turns
-from nanogpt.evaluate.model import Options
 from tests.models import TEMPLATE, llama, save_model
 from tests.runs import cli, trained
 
 PLAIN = ChatTemplate(with_plain_template(byte_tokenizer()))
-GREEDY = Options(max_tokens=12, temperature=0, top_k=0, top_p=1, seed=None)
+GREEDY = Sampling(max_tokens=12, temperature=0, top_k=0, top_p=1, seed=None)
 
 
 def conversation(*texts):

@@ -26,11 +26,11 @@ def chat(
 ) -> None:
     """Talk to a model: each line is a message, and Ctrl-D ends."""
     from nanogpt.api import open_model
-    from nanogpt.evaluate.model import Options
+    from nanogpt.config.sampling import Sampling
 
-    options = Options(max_tokens, temperature, top_k, top_p, seed)
+    options = Sampling(max_tokens, temperature, top_k, top_p, seed)
     model = open_model(name, best=best, device=device)
-    model.loaded.template  # noqa: B018  (a model without one is refused before anything is typed)
+    model.template  # noqa: B018  (a model without one is refused before anything is typed)
     history = [] if system is None else [{"role": "system", "content": system}]
     is_interactive = prompt is None and sys.stdin.isatty()
     if is_interactive:

@@ -34,10 +34,10 @@ def evaluate(
 ) -> None:
     """Score a model in loss, perplexity and bits per byte, and on tasks."""
     from nanogpt.api import open_model, run_or_none
-    from nanogpt.evaluate.tasks import parse
+    from nanogpt.evaluate.task_scoring import Request, score_tasks
 
     run, tasks = run_or_none(name, best=best), tasks or []
-    parse(tasks)  # a mistake shows before anything is scored
+    request = Request.of(tasks, limit, baseline)  # a mistake shows before anything is scored
     if limit is not None and not tasks:
         raise UserError("--limit counts the items of a task. Add --task, or leave it out.")
     if not (run or data or tasks):
@@ -51,13 +51,11 @@ def evaluate(
             if run:
                 our_tasks = run.evaluate_tasks(tasks, best=best, device=device, **options)
             else:
-                our_tasks = open_model(name, device=device).evaluate_tasks(tasks, **options)
+                our_tasks = score_tasks(open_model(name, device=device), request, say, on_progress)
             if against:
                 other = open_model(against, device=device)
                 for task, score in zip(tasks, our_tasks.values(), strict=True):
-                    their_tasks |= other.evaluate_tasks(
-                        [task], limit=score.items, baseline=False, on_progress=on_progress
-                    )
+                    their_tasks |= score_tasks(other, Request.of([task], score.items, False), say, on_progress)
     if as_json:
         nested = {"against": {"model": against} | theirs | _as_facts(their_tasks)} if against else {}
         show(ours | _as_facts(our_tasks) | nested, as_json=True)

@@ -23,9 +23,9 @@ def sample(
 ) -> None:
     """Print a prompt and the model's continuation of it."""
     from nanogpt.api import open_model
-    from nanogpt.evaluate.model import Options
+    from nanogpt.config.sampling import Sampling
 
-    options = Options(max_tokens, temperature, top_k, top_p, seed)
+    options = Sampling(max_tokens, temperature, top_k, top_p, seed)
     open_model(name, best=best, device=device).generate(prompt, options, stream)
     stream("\n")
 

@@ -12,9 +12,10 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.api.task import ConfigurableTask
 from torch.nn.utils.rnn import pad_sequence
 
-from nanogpt.evaluate.inference import LoadedModel
+from nanogpt.evaluate.inference import Model
 from nanogpt.evaluate.tasks import Items
-from nanogpt.store.scores import Accuracy
+from nanogpt.io.text_files import Notify
+from nanogpt.store.scores import TITLES, Accuracy
 from nanogpt.train.evaluation import evaluating
 
 BATCH_TOKENS = 1024  # their logits take at most 1 GB, at the largest vocabularies
@@ -31,31 +32,31 @@ class _Window(NamedTuple):
 class HarnessModel(TemplateLM):
     """Gives what lm-eval's `HFLM` does, but runs the head only on the tokens that are scored."""
 
-    def __init__(self, loaded: LoadedModel, on_progress: Callable[[float], object] = lambda _: None) -> None:
+    def __init__(self, model: Model, on_progress: Callable[[float], object] = lambda _: None) -> None:
         super().__init__()
-        self.loaded, self.on_progress = loaded, on_progress
+        self.model, self.on_progress = model, on_progress
         self.truncated_share = 0.0  # of the last call's requests
 
     @property
     def eot_token_id(self) -> int:
-        return self.loaded.tokenizer.end_of_text
+        return self.model.tokenizer.end_of_text
 
     @property
     def prefix_token_id(self) -> int:
-        return self.loaded.tokenizer.start_of_text
+        return self.model.tokenizer.start_of_text
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **kwargs: Any) -> list[int]:
-        tokenizer = self.loaded.tokenizer
+        tokenizer = self.model.tokenizer
         return tokenizer.prompt(string)[add_special_tokens is False and tokenizer.adds_bos :]
 
     def _loglikelihood_tokens(
         self, requests: list[tuple[tuple[str, str], list[int], list[int]]], **kwargs: Any
     ) -> list[tuple[float, bool]]:
-        context = self.loaded.context
+        context = self.model.context
         windows = [w for n, (_, prompt, answer) in enumerate(requests) for w in _windows(n, prompt, answer, context)]
         self.truncated_share = statistics.fmean(len(prompt + answer) > context + 1 for _, prompt, answer in requests)
         results, done, total = [(0.0, True)] * len(requests), 0, sum(len(window.tokens) for window in windows)
-        with evaluating(self.loaded.model, "fp32"):
+        with evaluating(self.model.network, "fp32"):
             for batch in _batches(windows):
                 for window, (log_prob, is_greedy) in zip(batch, self._score(batch), strict=True):
                     so_far, was_greedy = results[window.request]
@@ -66,12 +67,12 @@ class HarnessModel(TemplateLM):
 
     def _score(self, batch: list[_Window]) -> Iterator[tuple[float, bool]]:
         """Padding is on the right, where no scored token attends to it."""
-        model, counts = self.loaded.model, [window.scored for window in batch]
-        device = next(model.parameters()).device
+        network, counts = self.model.network, [window.scored for window in batch]
+        device = next(network.parameters()).device
         rows = pad_sequence([torch.tensor(window.tokens) for window in batch], batch_first=True).to(device)
         masks = [torch.arange(len(window.tokens) - 1).flip(0) < window.scored for window in batch]
         mask = pad_sequence(masks, batch_first=True).to(device)
-        logits, labels = model.logits_at(rows[:, :-1], mask), rows[:, 1:][mask]
+        logits, labels = network.logits_at(rows[:, :-1], mask), rows[:, 1:][mask]
         log_probs = (logits.gather(1, labels[:, None])[:, 0] - logits.logsumexp(dim=1)).cpu()
         is_greedy = (logits.argmax(dim=1) == labels).cpu()
         for each, greedy in zip(log_probs.split(counts), is_greedy.split(counts), strict=True):
@@ -98,7 +99,7 @@ def _batches(windows: list[_Window]) -> Iterator[list[_Window]]:
         yield [longest, *itertools.islice(remaining, max(0, BATCH_TOKENS // len(longest.tokens) - 1))]
 
 
-def accuracy_on(items: Items, model: HarnessModel) -> Accuracy:
+def accuracy_on(items: Items, model: Model, notify: Notify, on_progress: Callable[[float], object]) -> Accuracy:
     """Zero-shot. The task is driven from here, because the progress bars of lm-eval's `evaluate` have no switch."""
 
     class Task(ConfigurableTask):
@@ -109,7 +110,13 @@ def accuracy_on(items: Items, model: HarnessModel) -> Accuracy:
     task = Task(config=items.definition | splits | {"task": items.task, "num_fewshot": 0})
     asked = [task.construct_requests(row, task.fewshot_context(row, num_fewshot=0)) for row in items.rows]
     asked = [requests if isinstance(requests, list) else [requests] for requests in asked]
-    answers = iter(model.loglikelihood([*itertools.chain(*asked)], disable_tqdm=True))
+    harness = HarnessModel(model, on_progress)
+    answers = iter(harness.loglikelihood([*itertools.chain(*asked)], disable_tqdm=True))
+    if harness.truncated_share:
+        notify(
+            f"{harness.truncated_share:.1%} of {TITLES[items.task]}'s texts are longer than the context of "
+            f"{model.name}, {model.context:,} tokens, so it saw only their end."
+        )
     results = [
         task.process_results(row, [next(answers) for _ in requests])
         for row, requests in zip(items.rows, asked, strict=True)

@@ -1,33 +1,35 @@
 """A model held in memory, which continues text and answers conversations."""
 
 import bisect
+import itertools
 import reprlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Self
 
+from nanogpt.config.sampling import Sampling
 from nanogpt.data.chat_template import ChatTemplate, Message, most_characters, within_reach
 from nanogpt.data.tokenizer import Tokenizer
-from nanogpt.errors import UserError
+from nanogpt.errors import Remedy, UserError, require
 from nanogpt.hub.pretrained import load_pretrained
 from nanogpt.model.folder import load_model, read_config
 from nanogpt.model.interface import LanguageModel
-from nanogpt.model.sampling import Sampling
 from nanogpt.model.spec import Config
 from nanogpt.store.checkpoint import Checkpoint
 from nanogpt.train.evaluation import continuation, reply
+from nanogpt.train.hardware import pick
 
 _ROLES = ("system", "user", "assistant")
 _EXAMPLE = '{"role": "user", "content": "Hello"}'
 
 
 @dataclass(frozen=True)
-class LoadedModel:
+class Model:
     name: str
-    model: LanguageModel
+    network: LanguageModel
     tokenizer: Tokenizer
     context: int  # the model's own
     text_context: int  # for continuing text; a run's is the one that it was trained at
@@ -35,38 +37,58 @@ class LoadedModel:
 
     @classmethod
     def from_checkpoint(cls, name: str, checkpoint: Checkpoint, *, best: bool) -> Self:
-        model, tokenizer = load_model(checkpoint.model_folder(best=best)), Tokenizer.load(checkpoint.folder)
+        network, tokenizer = load_model(checkpoint.model_folder(best=best)), Tokenizer.load(checkpoint.folder)
         trained_at = checkpoint.record.settings.context
-        return cls(name, model, tokenizer, _context_of(read_config(checkpoint.folder)) or trained_at, trained_at)
+        return cls(name, network, tokenizer, _context_of(read_config(checkpoint.folder)) or trained_at, trained_at)
 
     @classmethod
     def from_pretrained(cls, name: str, home: Path | None = None, *, for_chat: bool = False) -> Self:
         """With `for_chat`, a model without a template gets the one that a fine-tune would give it."""
         pretrained = load_pretrained(name, home=home)
         pretrained = pretrained.for_chat() if for_chat else pretrained
-        model, config, generation = pretrained.load()
+        network, config, generation = pretrained.load()
         stop = generation.get("eos_token_id")
         stop_ids = pretrained.tokenizer.stop_ids | set([stop] if isinstance(stop, int) else stop or [])
         context = _context_of(config) or 2048
-        return cls(pretrained.name, model, Tokenizer(pretrained.tokenizer.files, stop_ids), context, context)
+        return cls(pretrained.name, network, Tokenizer(pretrained.tokenizer.files, stop_ids), context, context)
+
+    def to(self, device: str | None) -> Self:
+        """By default, this machine's best."""
+        self.network.to(pick(device or "auto").torch)
+        return self
 
     @cached_property
     def template(self) -> ChatTemplate:
         if self.tokenizer.chat_template is None:
-            raise UserError(f"{self.name} has no chat template, so it only continues text. Train it on conversations.")
+            problem = f"{self.name} has no chat template, so it only continues text."
+            raise UserError(problem, Remedy("Train it on conversations."))
         return ChatTemplate(self.tokenizer)
 
-    def continuation(self, prompt: str, sampling: Sampling) -> Iterator[str]:
-        prompt = prompt[-most_characters(self.text_context) :]  # the model sees only its end
-        return continuation(self.model, self.tokenizer, prompt, sampling, self.text_context, "fp32")
+    def generate(self, prompt: str, sampling: Sampling, on_text: Callable[[str], object] | None = None) -> str:
+        """The prompt and its continuation."""
+        require(isinstance(prompt, str), "The prompt must be one string.")
+        prompt = prompt.encode(errors="replace").decode()  # a shell can pass bytes that are not UTF-8
+        seen = prompt[-most_characters(self.text_context) :]  # the model sees only its end
+        pieces = continuation(self.network, self.tokenizer, seen, sampling, self.text_context, "fp32")
+        return _joined(itertools.chain([prompt], pieces), on_text)
 
-    def reply(self, messages: Sequence[Message], sampling: Sampling) -> Iterator[str]:
-        kept = newest_turns(self.template, messages, self.context, sampling.max_tokens)
-        with self.model.base() if self.without_adapter else nullcontext():
-            yield from reply(self.model, self.template, kept, sampling, self.context, "fp32")
+    def chat(self, messages: object, sampling: Sampling, on_text: Callable[[str], object] | None = None) -> str:
+        checked = _checked_messages(messages)
+        kept = newest_turns(self.template, checked, self.context, sampling.max_tokens)
+        with self.network.base() if self.without_adapter else nullcontext():
+            return _joined(reply(self.network, self.template, kept, sampling, self.context, "fp32"), on_text)
 
 
-def checked_messages(messages: object) -> list[Message]:
+def _joined(pieces: Iterable[str], on_text: Callable[[str], object] | None) -> str:
+    text = ""
+    for piece in pieces:
+        if on_text:
+            on_text(piece)
+        text += piece
+    return text
+
+
+def _checked_messages(messages: object) -> list[Message]:
     """A conversation that waits for the assistant's answer, with nothing but each message's role and content."""
     if not isinstance(messages, list | tuple) or not messages:
         raise UserError(f"messages must be a list of one or more, such as [{_EXAMPLE}].")
@@ -92,7 +114,8 @@ def newest_turns(template: ChatTemplate, messages: Sequence[Message], context: i
     if (shortest := length(starts[-1])) >= context:
         raise UserError(
             f"The last message takes at least {shortest:,} tokens with the template and any system prompt, and this "
-            f"model's context is {context:,}. Shorten it."
+            f"model's context is {context:,}.",
+            Remedy("Shorten it."),
         )
     room = context - min(max_tokens, context // 4)
     first = bisect.bisect_left(starts, True, hi=len(starts) - 1, key=lambda start: length(start) <= room)

@@ -1,8 +1,8 @@
 """Scores a model on tasks, beside GPT-2 on the same items."""
 
-import functools
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -13,7 +13,7 @@ from nanogpt.config.settings import is_int
 from nanogpt.data.source import HUB_PREFIX
 from nanogpt.data.tokenizer import GPT2_REPO
 from nanogpt.errors import UserError, require
-from nanogpt.evaluate.inference import LoadedModel
+from nanogpt.evaluate.inference import Model
 from nanogpt.evaluate.tasks import TASKS, Items, load_items, parse
 from nanogpt.export import card
 from nanogpt.hub import mirror
@@ -41,37 +41,47 @@ class Request(NamedTuple):
 
 
 def score_tasks(
-    loaded: LoadedModel,
+    model: Model,
     request: Request,
     notify: Notify,
     on_progress: Callable[[Progress], object] | None,
     earlier: Iterable[TaskScore] = (),
 ) -> Scores:
     """GPT-2 is measured only on items for which neither the `earlier` scores nor the cache have its own."""
-    (tasks, limit, baseline), on_progress = request, on_progress or (lambda _: None)
-    parameters = sum(weight.numel() for weight in loaded.model.parameters())
+    (tasks, limit, baseline), report = request, on_progress or (lambda _: None)
+    parameters = sum(weight.numel() for weight in model.network.parameters())
     sample = SAMPLE_ITEMS if parameters <= LARGE_PARAMETERS else LARGE_SAMPLE_ITEMS
     chosen = []
     for task, file in tasks.items():
-        on_progress(Progress(0.0, f"Reading {TITLES[task]}"))
+        report(Progress(0.0, f"Reading {TITLES[task]}"))
         chosen.append(load_items(task, file, (0 if file else sample) if limit is None else limit, notify))
     stored = {score.digest: score.gpt2 for score in earlier}
     gpt2 = {items.task: stored.get(items.digest) or _cached(items) for items in chosen}
     missing = [items for items in chosen if baseline and gpt2[items.task] is None]
-    meter = _Meter(parameters * sum(map(_size, chosen)) + GPT2_PARAMETERS * sum(map(_size, missing)), on_progress)
+    # Progress is counted in parameters times tokens.
+    done, total = 0, parameters * sum(map(_size, chosen)) + GPT2_PARAMETERS * sum(map(_size, missing))
 
-    ours = {items.task: meter.score(loaded, loaded.name, parameters, items, notify) for items in chosen}
+    def measure(model: Model, parameters: int, items: Items) -> Accuracy:
+        from nanogpt.evaluate.harness import accuracy_on
+
+        nonlocal done
+        text, work = f"{model.name} on {TITLES[items.task]}", parameters * _size(items)
+        report(Progress(done / total, text))
+        accuracy = accuracy_on(items, model, notify, lambda part: report(Progress((done + part * work) / total, text)))
+        done += work
+        return accuracy
+
+    ours = {items.task: measure(model, parameters, items) for items in chosen}
     if missing:
         try:
-            meter.report("Loading GPT-2")
-            other = LoadedModel.from_pretrained(HUB_PREFIX + GPT2_REPO)
+            report(Progress(done / total, "Loading GPT-2"))
+            other = replace(Model.from_pretrained(HUB_PREFIX + GPT2_REPO), name="GPT-2")
         except UserError as error:
-            notify(f"GPT-2 was not measured. {error}")
+            notify(error.problem.after("GPT-2 was not measured."))
         else:
-            other.model.to(next(loaded.model.parameters()).device)
-            for items in missing:
-                gpt2[items.task] = _cache(items, meter.score(other, "GPT-2", GPT2_PARAMETERS, items, notify))
-    on_progress(Progress(1.0, "Done"))
+            other.network.to(next(model.network.parameters()).device)
+            gpt2 |= {items.task: _cache(items, measure(other, GPT2_PARAMETERS, items)) for items in missing}
+    report(Progress(1.0, "Done"))
     return {
         items.task: TaskScore(
             **dict(ours[items.task]),
@@ -93,32 +103,8 @@ def keep(run: RunFolder, record: Record, measured: Scores, step: int, notify: No
         try:
             mirror.push(run, repo, card.write)
         except UserError as error:
-            notify(f"The scores are saved in the run, and will reach {repo} with its next push. {error}")
+            notify(error.problem.after(f"The scores are saved in the run, and will reach {repo} with its next push."))
     return new
-
-
-class _Meter:
-    """Progress through the whole job, in parameters times tokens."""
-
-    def __init__(self, total: int, on_progress: Callable[[Progress], object]) -> None:
-        self.total, self.done, self.on_progress = total, 0, on_progress
-
-    def report(self, text: str, work: int = 0, fraction: float = 0.0) -> None:
-        self.on_progress(Progress((self.done + fraction * work) / self.total, text))
-
-    def score(self, loaded: LoadedModel, name: str, parameters: int, items: Items, notify: Notify) -> Accuracy:
-        from nanogpt.evaluate.harness import HarnessModel, accuracy_on
-
-        title, work = TITLES[items.task], parameters * _size(items)
-        model = HarnessModel(loaded, functools.partial(self.report, f"{name} on {title}", work))
-        accuracy = accuracy_on(items, model)
-        self.done += work
-        if model.truncated_share:
-            notify(
-                f"{model.truncated_share:.1%} of {title}'s texts are longer than the context of {name}, "
-                f"{loaded.context:,} tokens, so it saw only their end."
-            )
-        return accuracy
 
 
 def _size(items: Items) -> int:

@@ -4,7 +4,7 @@ import importlib.util
 import json
 import reprlib
 import statistics
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from nanogpt.data.hub_datasets import load_dataset
 from nanogpt.data.readers import RECORD_FORMATS, ReadOptions, format_of, read_records
 from nanogpt.data.readers.columns import check_text, plain_name
 from nanogpt.data.readers.records import Located, Record
-from nanogpt.errors import UserError
+from nanogpt.errors import Remedy, UserError
 from nanogpt.io.hub_client import hub_errors
 from nanogpt.io.text_files import Notify
 from nanogpt.store.scores import TITLES, TaskName
@@ -100,7 +100,7 @@ class Items:
         """Read by its path, because lm-eval's own lookup first parses its thousands of tasks."""
         package = importlib.util.find_spec("lm_eval")
         if package is None or package.origin is None:
-            raise UserError("Scoring on tasks needs lm-eval. Run: pip install lm-eval")
+            raise UserError("Scoring on tasks needs lm-eval.", Remedy("Install the package lm-eval."))
         return dict(yaml.safe_load((Path(package.origin).parent / "tasks" / TASKS[self.task].definition).read_bytes()))
 
     @property
@@ -119,11 +119,11 @@ def parse(names: Iterable[str]) -> dict[TaskName, Path | None]:
         name, has_file, file = text.partition("=")
         task = next((task for task in TASKS if task == name.strip().lower().replace("_", "-")), None)
         if task is None:
-            raise UserError(f"There is no task {name!r}. The tasks are: {', '.join(TASKS)}.")
+            raise UserError(f"There is no task {name!r}.", Remedy("The tasks are: $tasks.", tasks=", ".join(TASKS)))
         if task in chosen:
-            raise UserError(f"The task {task} is named twice. Name it once.")
+            raise UserError(f"The task {task} is named twice.", Remedy("Name it once."))
         if has_file and not Path(file).expanduser().is_file():
-            raise UserError(f"There is no file {file!r} for {task}. Leave out ={file} to take the task from the Hub.")
+            raise UserError(f"There is no file {file!r} for {task}.", Remedy("Name the task alone to use the Hub's."))
         chosen[task] = Path(file).expanduser() if has_file else None
     return chosen
 
@@ -131,7 +131,14 @@ def parse(names: Iterable[str]) -> dict[TaskName, Path | None]:
 def load_items(task: TaskName, file: Path | None, limit: int, notify: Notify) -> Items:
     """`limit` items, or all with 0. The choice depends on their text alone, and a larger sample holds a smaller."""
     source = file.name if file else TASKS[task].on_hub["path"]
-    records = _from_file(file, notify) if file else _from_hub(TASKS[task].on_hub)
+    if file is None:
+        with hub_errors(f"the dataset {source}"):
+            table = load_dataset(**TASKS[task].on_hub).to_list()
+        records: Iterable[Located] = ((f"row {number}", row) for number, row in enumerate(table, 1))
+    elif format_of(file) in RECORD_FORMATS:
+        records = read_records(file, ReadOptions(notify=notify))
+    else:
+        raise UserError(f"{source} cannot hold a task's items.", Remedy("Save them as .jsonl, one a line."))
     rows = [_checked(task, record, f"{source}, {place}") for place, record in records if record]
     if not rows:
         raise UserError(f"{source} holds no items.")
@@ -143,18 +150,6 @@ def _checked(task: TaskName, record: Record, where: str) -> Record:
     try:
         item = TASKS[task].item({plain_name(key): value for key, value in record.items()})
     except ValueError as error:
-        raise UserError(f"{where} is no item of {TITLES[task]}: {error}. Mend or remove that record.") from None
+        raise UserError(f"{where} is no item of {TITLES[task]}: {error}.", Remedy("Mend or remove it.")) from None
     check_text(json.dumps(item, ensure_ascii=False), where)
     return item
-
-
-def _from_file(file: Path, notify: Notify) -> Iterator[Located]:
-    if format_of(file) not in RECORD_FORMATS:
-        raise UserError(f"{file.name} cannot hold a task's items. Save them as .jsonl, one a line.")
-    return read_records(file, ReadOptions(notify=notify))
-
-
-def _from_hub(arguments: Mapping[str, str]) -> Iterator[Located]:
-    with hub_errors(f"the dataset {arguments['path']}"):
-        rows = load_dataset(**arguments).to_list()
-    return ((f"row {number}", row) for number, row in enumerate(rows, 1))

@@ -1,21 +1,13 @@
 """Text from a model, a token at a time, with a key-value cache."""
 
+import secrets
 from collections.abc import Container, Iterator
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from nanogpt.config.sampling import Sampling
 from nanogpt.model.interface import LanguageModel
-
-
-@dataclass(frozen=True)
-class Sampling:
-    max_tokens: int = 200
-    temperature: float = 0.8  # 0 is greedy
-    top_k: int = 0  # 0 keeps every token
-    top_p: float = 1.0
-    seed: int = 0
 
 
 @torch.no_grad()
@@ -24,7 +16,8 @@ def generate(
 ) -> Iterator[int]:
     """The ids that follow `prompt`, up to an id in `stop`. A model may have more outputs than its `vocabulary`."""
     device = next(model.parameters()).device
-    generator = torch.Generator().manual_seed(sampling.seed)  # not the global one, which training uses
+    seed = secrets.randbits(32) if sampling.seed is None else sampling.seed
+    generator = torch.Generator().manual_seed(seed)  # not the global one, which training uses
     window = prompt[-context:]
     uncached, cache = window, None
     for _ in range(sampling.max_tokens):

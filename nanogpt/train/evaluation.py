@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nanogpt.config.sampling import Sampling
 from nanogpt.config.settings import Precision
 from nanogpt.data.chat_template import ChatTemplate, Rendered
 from nanogpt.data.packing import pack
@@ -19,7 +20,7 @@ from nanogpt.data.tokenizer import Tokenizer, Tokens
 from nanogpt.errors import UserError
 from nanogpt.model.batch import IGNORED, Batch
 from nanogpt.model.interface import LanguageModel
-from nanogpt.model.sampling import Sampling, generate
+from nanogpt.model.sampling import generate
 from nanogpt.store.record import bits_per_byte, perplexity
 from nanogpt.train.hardware import autocast
 

@@ -8,12 +8,12 @@ import torch
 from safetensors.numpy import load_file
 from torch import Tensor
 
+from nanogpt.config.sampling import Sampling
 from nanogpt.config.settings import Settings
 from nanogpt.data.chat_template import ChatTemplate
 from nanogpt.data.readers.records import Message
 from nanogpt.data.tokenizer import Tokenizer
 from nanogpt.errors import UserError
-from nanogpt.model.sampling import Sampling
 from nanogpt.model.spec import spec_for
 from nanogpt.store.metrics import IS_PUBLIC, Row
 from nanogpt.store.privacy import has_public_samples

@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 
 from nanogpt.api import Run
-from nanogpt.evaluate.model import Model, Options
+from nanogpt.config.sampling import Sampling
+from nanogpt.evaluate.inference import Model
 from nanogpt.store import checkpoint
 
 OnText = Callable[[str], object]
@@ -31,10 +32,12 @@ def _loaded(run: Run, *, best: bool) -> _Loaded:
     return _kept[key]
 
 
-def generate(run: Run, prompt: str, options: Options, *, best: bool, on_text: OnText) -> None:
+def generate(run: Run, prompt: str, options: Sampling, *, best: bool, on_text: OnText) -> None:
     _loaded(run, best=best).ours.generate(prompt, options, on_text)
 
 
-def chat(run: Run, messages: Sequence[object], options: Options, *, best: bool, of_base: bool, on_text: OnText) -> None:
+def chat(
+    run: Run, messages: Sequence[object], options: Sampling, *, best: bool, of_base: bool, on_text: OnText
+) -> None:
     loaded = _loaded(run, best=best)
     (loaded.base if of_base else loaded.ours).chat(messages, options, on_text)

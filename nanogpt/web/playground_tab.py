@@ -10,8 +10,8 @@ from typing import Any
 import gradio as gr
 
 from nanogpt.api import Run
+from nanogpt.config.sampling import Sampling
 from nanogpt.errors import UserError
-from nanogpt.evaluate.model import Options
 from nanogpt.store import checkpoint
 from nanogpt.web import markup, playground_jobs
 from nanogpt.web.access import authorized_user
@@ -188,10 +188,10 @@ def _checked(box: gr.Textbox, text: str | None, limits: Limits) -> str:
 
 def _options(
     limits: Limits, max_tokens: int, temperature: float, top_k: int, top_p: float, seed: int | None
-) -> Options:
+) -> Sampling:
     if not max_tokens <= limits.tokens:
         raise UserError(f"“New tokens” can be at most {limits.tokens}.")
-    return Options(int(max_tokens), temperature, int(top_k), top_p, seed or 0)
+    return Sampling(int(max_tokens), temperature, int(top_k), top_p, seed or 0)
 
 
 def _messages(system: str, turns: Sequence[Turn], question: str) -> list[dict[str, str]]:

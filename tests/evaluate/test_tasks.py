@@ -76,13 +76,13 @@ def test_log_likelihoods_are_those_of_stock_lm_eval_even_past_the_context(tmp_pa
     pairs = [("", " The value."), ("A list ", "is"), ("An object of the class " * 9, " that"), ("a", " café")]
     requests = [Instance("loglikelihood", {}, pair, 0) for pair in pairs]
     expected = stock_model(Run("run").export(tmp_path / "model")).loglikelihood(requests)
-    ours = HarnessModel(Run("run").load().loaded).loglikelihood(requests)
+    ours = HarnessModel(Run("run").load()).loglikelihood(requests)
     assert [log_prob for log_prob, _ in ours] == pytest.approx([log_prob for log_prob, _ in expected], rel=1e-4)
 
 
 def test_an_answer_longer_than_the_context_is_scored_whole():
     trained(steps=3)
-    score, tokens = HarnessModel(Run("run").load().loaded)._loglikelihood_tokens, list(range(41))
+    score, tokens = HarnessModel(Run("run").load())._loglikelihood_tokens, list(range(41))
     whole, start, end = score([((), tokens[:a], tokens[a:b]) for a, b in ((1, 41), (1, 9), (9, 41))])
     assert whole[0] == pytest.approx(start[0] + end[0])
 

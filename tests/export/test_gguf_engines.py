@@ -13,12 +13,12 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from nanogpt.api import Run
+from nanogpt.config.sampling import Sampling
 from nanogpt.data.chat_template import ChatTemplate, with_plain_template
 from nanogpt.data.tokenizer import Tokenizer, byte_tokenizer
 from nanogpt.export.gguf import QUANTIZATIONS, export_gguf
 from nanogpt.model.batch import IGNORED
 from nanogpt.model.folder import load_model
-from nanogpt.model.sampling import Sampling
 from nanogpt.train.evaluation import continuation, reply
 from tests.data.test_chat_template import trl_template
 from tests.export.engines import llama_server, ollama_server, program

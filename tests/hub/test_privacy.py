@@ -30,7 +30,7 @@ def forms(name, content):
     if name.endswith("validation.safetensors"):
         tensors = load(content)
         yield from (tensor.astype(np.uint8).tobytes() for tensor in tensors.values())
-        yield Run("run").load().loaded.tokenizer.decode(tensors.get("tokens", np.array([], int)).tolist()).encode()
+        yield Run("run").load().tokenizer.decode(tensors.get("tokens", np.array([], int)).tolist()).encode()
 
 
 def marked(repo, mark=MARK):

@@ -27,7 +27,7 @@ def wipe(home):
 
 def reply(name, **options):
     model = Run(name).load(**options)
-    return model.chat([{"role": "user", "content": "Hi"}], api.Options(6, 1.0, 0, 1.0, 0))
+    return model.chat([{"role": "user", "content": "Hi"}], api.Sampling(6, 1.0, 0, 1.0, 0))
 
 
 @pytest.fixture

@@ -6,10 +6,11 @@ from hypothesis import strategies as st
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from nanogpt.config.presets import PRESETS
+from nanogpt.config.sampling import Sampling
 from nanogpt.model import attention, loss, soft_cap
 from nanogpt.model.folder import config_for
 from nanogpt.model.gpt import GPT, GPTConfig, initial_weights, norm
-from nanogpt.model.sampling import Sampling, choose, generate
+from nanogpt.model.sampling import choose, generate
 from nanogpt.model.spec import new_settings
 from nanogpt.train.compiler import compiler
 from nanogpt.train.estimates import count_parameters

@@ -8,9 +8,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from nanogpt.config.sampling import Sampling
 from nanogpt.config.settings import Settings
 from nanogpt.model.folder import WEIGHTS, config_for, load_model, new_model, write_config
-from nanogpt.model.sampling import Sampling, generate
+from nanogpt.model.sampling import generate
 from nanogpt.model.spec import SPECS, new_settings, spec_for
 
 PACKAGE = Path(__file__).parents[2] / "nanogpt"

@@ -38,7 +38,7 @@ def test_training_chat_and_exports_send_it_and_a_run_on_top_inherits_it(tmp_path
     current = trained(init_from="first", data=file_of(tmp_path, sums(3)), **given)
     stock = transformers.AutoTokenizer.from_pretrained(base)
     exported = transformers.AutoTokenizer.from_pretrained(Run("run").export(tmp_path / "out", best=True))
-    loaded = Run("run").load().loaded
+    loaded = Run("run").load()
     in_training = chat_template_for(current.record, Tokenizer.load(current.folder))
     other = [{"role": "system", "content": "Other"}, QUESTION]
     for sent, meant in (([QUESTION], [SYSTEM, QUESTION]), (other, other)):

@@ -2,7 +2,7 @@ import pytest
 from transformers import pipeline
 
 from nanogpt import Run, UserError
-from nanogpt.evaluate.model import Options
+from nanogpt.config.sampling import Sampling
 from nanogpt.web import playground_jobs
 from tests.models import TEMPLATE, llama, save_model
 from tests.runs import trained
@@ -22,7 +22,7 @@ def tuning(tmp_path):
 
 
 def reply(*, of_base=False):
-    pieces, greedy = [], Options(20, 0, 0, 1, 0)
+    pieces, greedy = [], Sampling(20, 0, 0, 1, 0)
     playground_jobs.chat(Run("run"), MESSAGES, greedy, best=False, of_base=of_base, on_text=pieces.append)
     return "".join(pieces)
 
