@@ -6,7 +6,8 @@ from transformers import pipeline
 from nanogpt import Run, UserError
 from nanogpt.api import open_model
 from nanogpt.config.sampling import Sampling
-from nanogpt.data.chat_template import ChatTemplate, with_plain_template
+from nanogpt.data.chat.prompts import with_plain_template
+from nanogpt.data.chat.template import ChatTemplate
 from nanogpt.data.tokenizer import byte_tokenizer
 from nanogpt.evaluate.inference import newest_turns
 from tests.models import TEMPLATE, llama, save_model

@@ -16,9 +16,9 @@ import torch
 from nanogpt.backends.events import Controls, Ended
 from nanogpt.backends.local import Backend
 from nanogpt.config.settings import Overrides
-from nanogpt.data.chat_stream import Fitter, conversations_in
-from nanogpt.data.chat_template import ChatTemplate, Message
-from nanogpt.data.packing import FIRST, pack
+from nanogpt.data.chat.packing import FIRST, Fitter, pack
+from nanogpt.data.chat.template import ChatTemplate
+from nanogpt.data.readers.records import Message, conversations_in
 from nanogpt.data.split import validation_text
 from nanogpt.data.stream import training_pieces
 from nanogpt.data.tokenizer import Tokenizer

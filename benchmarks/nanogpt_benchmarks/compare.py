@@ -15,8 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nanogpt.data.corpus import Corpus
-from nanogpt.data.order import Cursor
+from nanogpt.data.corpus import Corpus, Cursor
 from nanogpt.data.readers import Piece
 from nanogpt.data.split import validation_text, validation_tokens
 from nanogpt.data.stream import Span, token_stream

@@ -9,7 +9,7 @@ from typing import Any
 
 from nanogpt.backends.local import Backend
 from nanogpt.config.settings import Overrides
-from nanogpt.data.order import Cursor
+from nanogpt.data.corpus import Cursor
 from nanogpt.data.stream import token_stream
 from nanogpt.data.tokenizer import GPT2_SIZE, gpt2_tokenizer
 from nanogpt.errors import UserError

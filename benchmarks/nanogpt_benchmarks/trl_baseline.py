@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from nanogpt.config.settings import Settings
-from nanogpt.data.chat_template import Message
+from nanogpt.data.readers.records import Message
 from nanogpt.errors import UserError
 from nanogpt.store.record import Record
 from nanogpt.train.hardware import DTYPES, Device

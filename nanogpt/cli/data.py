@@ -46,10 +46,11 @@ def prepare(
 ) -> None:
     """Tokenise a source once, with the tokenizer that a run of these settings would have."""
     from nanogpt.data.choice import choose_tokenizer
-    from nanogpt.data.corpus import Corpus, resolve_source
-    from nanogpt.data.prepare import write_tokens
+    from nanogpt.data.corpus import Corpus
     from nanogpt.data.readers import ReadOptions
+    from nanogpt.data.resolve import resolve_source
     from nanogpt.data.split import DatasetStats
+    from nanogpt.data.stream import write_tokens
     from nanogpt.export.folder import new_folder
     from nanogpt.model.spec import new_settings
 

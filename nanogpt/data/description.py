@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nanogpt.config.settings import SAMPLE
-from nanogpt.data import local
-from nanogpt.data.chat_stream import conversations_in
-from nanogpt.data.chat_template import ChatTemplate, Segment, with_plain_template
-from nanogpt.data.corpus import Corpus, is_on_hub, local_files, resolve_source
+from nanogpt.data.chat.prompts import with_plain_template
+from nanogpt.data.chat.template import ChatTemplate, Segment
+from nanogpt.data.corpus import Corpus
 from nanogpt.data.readers import Piece, ReadOptions
-from nanogpt.data.readers.records import LONG_CONVERSATION
+from nanogpt.data.readers.records import LONG_CONVERSATION, conversations_in
+from nanogpt.data.resolve import is_on_hub, local_files, read_files, read_sample, resolve_source
 from nanogpt.data.shards import joined
 from nanogpt.data.split import DatasetStats
 from nanogpt.data.tokenizer import Tokenizer, byte_tokenizer
@@ -50,7 +50,7 @@ def describe(name: str, reading: ReadOptions, tokenizer: Callable[[], Tokenizer]
             if source.chat:
                 return of_chat(round(stats.scale * len(stats.pieces)), stats.bytes, stats.pieces, is_counted=False)
             return Description(None, stats.bytes, preview(stats.pieces), column=", ".join(reading.chosen) or None)
-    pieces = local.read_sample(reading) if name == SAMPLE else local.read_files(local_files(name, reading), reading)
+    pieces = read_sample(reading) if name == SAMPLE else read_files(local_files(name, reading), reading)
     documents = size = tokens = 0
     first: list[Piece] = []
     for piece in pieces:

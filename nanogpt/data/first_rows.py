@@ -8,13 +8,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from nanogpt.data import local, selection
-from nanogpt.data.readers import RECORD_FORMATS, Piece, ReadOptions, format_of, read_records
-from nanogpt.data.readers.columns import LOOK_AHEAD, UNNAMED, ColumnNeeded, plain_name, text_sizes
-from nanogpt.data.readers.contents import contents_of
-from nanogpt.data.readers.conversations import PROMPT_NAMES, RESPONSE_NAMES, find_layout, is_messages
+from nanogpt.data import selection
+from nanogpt.data.readers import RECORD_FORMATS, Piece, ReadOptions, contents_of, format_of, read_records
+from nanogpt.data.readers.columns import LOOK_AHEAD, ColumnNeeded, plain_name, text_sizes
+from nanogpt.data.readers.conversations import PROMPT_NAMES, RESPONSE_NAMES, find_layout
 from nanogpt.data.readers.excel import SheetNeeded, sheet_names
-from nanogpt.data.readers.records import ChatColumns, Conversation, Located, Message
+from nanogpt.data.readers.messages import is_messages
+from nanogpt.data.readers.records import UNNAMED, ChatColumns, Conversation, Located, Message
+from nanogpt.data.resolve import read_files
 from nanogpt.errors import UserError
 from nanogpt.io.text_files import Notify
 from nanogpt.io.unpacking import unzipped
@@ -79,7 +80,7 @@ def first_rows(question: Question) -> FirstRows:
             is_plain = bool(tables) and _choose_columns(
                 found, question, [_table(path, question, found.settings) for path in tables]
             )
-            _count(found, local.read_files(paths, _reading(question, found.settings, found.notices.append)))
+            _count(found, read_files(paths, _reading(question, found.settings, found.notices.append)))
             if is_plain:
                 found.columns = []
     except (SheetNeeded, ColumnNeeded) as error:

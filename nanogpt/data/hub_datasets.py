@@ -9,10 +9,9 @@ from typing import IO, Any
 from huggingface_hub import DatasetInfo, HfFileSystem
 from huggingface_hub.errors import RevisionNotFoundError
 
-from nanogpt.data.readers import Piece, ReadOptions
-from nanogpt.data.readers.contents import contents_of
-from nanogpt.data.readers.conversations import Layout
+from nanogpt.data.readers import Piece, ReadOptions, contents_of
 from nanogpt.data.readers.parquet import chat_layout, reads_in_place
+from nanogpt.data.readers.records import Layout
 from nanogpt.data.selection import SPLIT_WORDS
 from nanogpt.data.shards import ChatShard, ParquetShard
 from nanogpt.data.source import HUB_PREFIX, File, HubSplit, Source

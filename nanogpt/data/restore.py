@@ -1,14 +1,18 @@
 """Checks that a stored run's source still gives the text that the run began on, and converts it again if need be."""
 
+import os
 import tempfile
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
-from nanogpt.data import hub_datasets, local
+from nanogpt.data import hub_datasets
 from nanogpt.data.corpus import Corpus
 from nanogpt.data.readers import ReadOptions
+from nanogpt.data.resolve import read_files
+from nanogpt.data.selection import list_files, printable
 from nanogpt.data.shards import is_readable, write_shard
-from nanogpt.data.source import Source, digest
+from nanogpt.data.source import File, Source, digest
 from nanogpt.errors import Remedy, Unreachable, UserError
 
 Verify = Callable[[Corpus], None]  # raises unless the text agrees with what else the run recorded of it
@@ -26,7 +30,7 @@ def restore(source: Source, folder: Path, verify: Verify) -> Source:
         return source
     has_copy = has_intact_copy(source, folder)
     if not source.hub:
-        local.check_unchanged(source, has_copy)
+        check_unchanged(source, has_copy)
     if has_copy:
         return source
     current = hub_datasets.repinned(source) if source.hub else source
@@ -49,7 +53,7 @@ def _convert_again(source: Source, copy: Path, verify: Verify) -> Source:
     as_it_was = source.model_dump(include={"column", "encoding", "sheet", "rules"})
     reading = ReadOptions(**as_it_was, may_ask=False, masked=masked, chat=source.chat)
     paths = [Path(file.path) for file in source.files]
-    pieces = hub_datasets.read_split(source, reading) if source.hub else local.read_files(paths, reading)
+    pieces = hub_datasets.read_split(source, reading) if source.hub else read_files(paths, reading)
     copy.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=copy.parent, prefix=".convert-") as scratch:
         new = Path(scratch) / copy.name
@@ -72,3 +76,43 @@ def other_text(source: Source) -> UserError:
         f"{source.name} no longer reads as the text that this run began on. The run is untouched.",
         Remedy("Restore its data folder, or start a new run from this one with $init_from."),
     )
+
+
+def check_unchanged(source: Source, has_copy: bool) -> None:
+    """Files may be gone if the run has its own copy, but never different."""
+    for file in source.files:
+        path = Path(file.path)
+        if not path.is_file():
+            if has_copy:
+                continue
+            raise UserError(
+                f"This run's data {path} is gone.", Remedy("Put it back, or give its new place with $data.")
+            )
+        status = path.stat()
+        if (status.st_size, status.st_mtime_ns) != (file.size, file.modified) and digest(path) != file.digest:
+            raise _changed(str(path))
+
+
+def _changed(what: str) -> UserError:
+    return UserError(
+        f"{what} has changed since this run began. The run is untouched.",
+        Remedy("Restore the data, or start a new run from this one with $init_from."),
+    )
+
+
+def moved(source: Source, name: str) -> Source | None:
+    """`source` in its new place, if `name` holds all of its files."""
+    if source.hub or source.kept:
+        return None
+    sizes, places = {file.size for file in source.files}, defaultdict(list)
+    for path in list_files(name):
+        if path.stat().st_size in sizes and printable(str(path)) == str(path) and os.access(path, os.R_OK):
+            place = File.local(path)
+            places[place.digest].append(place)
+    files = []
+    for file in source.files:
+        if not places[file.digest]:
+            return None
+        place = places[file.digest].pop(0)
+        files.append(file.model_copy(update={"path": place.path, "modified": place.modified}))
+    return source.model_copy(update={"name": name, "files": tuple(files)})

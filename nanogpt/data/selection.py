@@ -10,9 +10,8 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from nanogpt.data.readers import DOCUMENT_FORMATS, FORMATS, RECORD_FORMATS, format_of
+from nanogpt.data.readers import DOCUMENT_FORMATS, FORMATS, RECORD_FORMATS, UNREAD_FORMATS, format_of
 from nanogpt.data.readers.records import RULES
-from nanogpt.data.readers.unread import UNREAD_FORMATS
 from nanogpt.data.tokenizer import FILES as TOKENIZER_FILES
 from nanogpt.errors import Problem, Remedy, UserError
 from nanogpt.io.text_files import Notify

@@ -13,9 +13,8 @@ import xxhash
 from nanogpt.data.readers import Piece
 from nanogpt.data.readers.chat_rows import Row, kind_of
 from nanogpt.data.readers.columns import ENDS, MASK
-from nanogpt.data.readers.conversations import Layout
-from nanogpt.data.readers.parquet import holds_tokens, parquet_column, rows_of
-from nanogpt.data.readers.records import PIECE_LENGTH, Content, Conversation
+from nanogpt.data.readers.parquet import decoding_parquet, holds_tokens, parquet_column, rows_of
+from nanogpt.data.readers.records import PIECE_LENGTH, Content, Conversation, Layout
 from nanogpt.data.tokenizer import cut
 from nanogpt.errors import UserError
 from nanogpt.io.files import atomic_write
@@ -177,6 +176,13 @@ class TokenShard:
     def read(self, block: int) -> list[Piece]:
         ids = np.fromfile(self._path, "<u2", self._BLOCK_TOKENS, offset=self._start + 2 * block * self._BLOCK_TOKENS)
         return [Piece(ids[start : start + PIECE_LENGTH], False) for start in range(0, len(ids), PIECE_LENGTH)]
+
+
+def local_shard(path: Path, column: str | None, masked: bool = True) -> Shard:
+    if path.suffix == ".bin":
+        return TokenShard(path)
+    with decoding_parquet(path.name):
+        return ParquetShard(path.name, lambda: path.open("rb"), column, masked)
 
 
 def write_shard(pieces: Iterable[Piece], path: Path, name: str, *, cut_finer: bool = False) -> str:

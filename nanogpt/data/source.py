@@ -9,8 +9,7 @@ import xxhash
 from pydantic import BaseModel, ConfigDict, Field
 
 from nanogpt.config.settings import SAMPLE
-from nanogpt.data.readers.conversations import Layout
-from nanogpt.data.readers.records import RULES, ChatColumns
+from nanogpt.data.readers.records import RULES, ChatColumns, Layout
 
 HUB_PREFIX = "hf://"  # marks a name as a Hub dataset even if a local path is spelled the same
 

@@ -1,5 +1,6 @@
-"""Sets validation text aside, and measures what is left to train on."""
+"""Measures a new run's data from a seeded sample of it, and splits off what to validate on."""
 
+import bisect
 import functools
 import itertools
 import math
@@ -7,24 +8,36 @@ import statistics
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from nanogpt.data.chat_stream import conversations_in
-from nanogpt.data.corpus import Corpus, ShardBlock
-from nanogpt.data.order import WINDOW_BLOCKS, band_blocks, bands, shuffled
+from nanogpt.data.chat.packing import Fitter, pack
+from nanogpt.data.chat.template import ChatTemplate, Rendered
+from nanogpt.data.corpus import WINDOW_BLOCKS, Corpus, ShardBlock, band_blocks, bands, shuffled
 from nanogpt.data.readers import Piece
-from nanogpt.data.shards import joined, size_of
+from nanogpt.data.readers.records import LONG_CONVERSATION, Message, conversations_in
+from nanogpt.data.shards import size_of
 from nanogpt.data.source import Source
-from nanogpt.data.stream import Span, tokenize, training_pieces
+from nanogpt.data.stream import Span, measured_tokens, tokenize, training_pieces, without
 from nanogpt.data.tokenizer import LONGEST_PIECE, Tokenizer, Tokens
-from nanogpt.errors import UserError
+from nanogpt.errors import Problem, Remedy, UserError
 
 MAX_VALIDATION_TOKENS = 250_000
 _MAX_VALIDATION_BYTES = 800_000  # about that many tokens
 _OVERSHOOT = 4  # holding out whole documents may exceed the validation share by this factor
 _OUTSIZED_BYTES, _OUTSIZED_RATIO = 16_000, 20  # a conversation is outsized past both; the ratio is to the median
 _COUNTED_BLOCKS = 64  # a corpus up to this size has its tokens counted, a larger one estimated
+
+MEASURED = 5000  # conversations, at most
+_MEASURED_CHARACTERS = 4 * 10**6
+_MEASURED_MESSAGES = 20_000
+_MEASURED_TOKENS = 2049  # a row of the largest context that a run gets by default
+
+ROWS_TO_SPARE = 1000  # with fewer conversations each may be a fact to learn, so none is held out
+MOST_ROWS = 200  # enough for a steady loss
+_MOST_BLOCKS = 64  # that are read for them
 
 
 class DatasetStats:
@@ -142,14 +155,95 @@ def _size(pieces: Iterable[Piece]) -> int:
     return sum(size_of(piece.content) for piece in pieces)
 
 
-def measured_tokens(pieces: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[tuple[Tokens, int]]:
-    """The tokens of each document, or of a bounded part of a long one, with the UTF-8 length of its text."""
-    pieces = iter(pieces)
-    while group := list(itertools.islice(pieces, 256)):
-        for piece in joined(group):
-            (tokens,) = tokenize([piece], tokenizer)
-            text = piece.content if isinstance(piece.content, str) else tokenizer.decode(tokens.tolist())
-            yield tokens, len(text.encode())
+class ChatStats:
+    def __init__(self, stats: DatasetStats, held_out: Sequence[Span], template: ChatTemplate) -> None:
+        self.template = template
+        pieces = [piece for block, pieces in stats.sample.items() for piece in without(held_out, block, pieces)]
+        pieces = [piece for piece in pieces if len(piece.content)]
+        if not pieces:
+            raise UserError(
+                f"{stats.corpus.source.name} has too few conversations: none is left once some are set aside to "
+                "validate on. Give at least two; a habit takes about 150."
+            )
+        characters = sum(min(len(piece.content), LONG_CONVERSATION) for piece in pieces)
+        count = min(MEASURED, max(1, len(pieces) * _MEASURED_CHARACTERS // characters))
+        self.conversations: list[list[Message]] = []
+        seen = 0
+        for messages in conversations_in(shuffled(pieces, 0)[:count]):
+            self.conversations.append(messages)
+            if (seen := seen + min(len(messages), _MEASURED_TOKENS)) >= _MEASURED_MESSAGES:
+                break
+        self.total = round(stats.scale * len(pieces))  # to train on
+
+    @cached_property
+    def _fitted(self) -> list[tuple[Rendered | None, bool]]:
+        return [self.template.render_within(messages, _MEASURED_TOKENS) for messages in self.conversations]
+
+    def lengths(self) -> list[int]:
+        """In tokens, up to one more than `_MEASURED_TOKENS`. One that is not trained on has none."""
+        return [_MEASURED_TOKENS + 1 if is_cut else len(each.ids) if each else 0 for each, is_cut in self._fitted]
+
+    def fit(self, context: int) -> tuple[int, list[str]]:
+        """The rows in an epoch, and a notice of the conversations that are too long."""
+        row = context + 1
+        whole = {n: each for n, (each, cut) in enumerate(self._fitted) if each and not cut and len(each.ids) <= row}
+        fitter = Fitter(self.template, row, seen=len(whole))
+        kept = [*whole.values(), *fitter.fit(each for n, each in enumerate(self.conversations) if n not in whole)]
+        if fitter.untrained == fitter.seen:
+            raise UserError(" ".join(fitter.notices("conversations")))
+        if not kept:
+            shortest = min(filter(None, self.lengths()))
+            raise UserError(
+                f"No conversation fits the context of {context:,} tokens: the shortest has at least "
+                f"{max(row + 1, shortest):,}, with any system prompt.",
+                Remedy("Raise $context, or shorten them."),
+            )
+        which = "conversations" if fitter.seen == self.total else f"conversations sampled from about {self.total:,}"
+        return round(len(pack(shuffled(kept, 0), row)) * self.total / fitter.seen), list(fitter.notices(which))
+
+
+class ValidationRows(NamedTuple):
+    rows: tuple[Span, ...]
+    are_held_out: bool
+    total: int  # conversations in the data; an estimate for a dataset that is read in place
+
+    @property
+    def notice(self) -> Problem:
+        if not self.are_held_out:
+            return Problem(
+                f"All {self.total:,} conversations are trained on. None is held out, so the validation loss shows how "
+                "well they are learnt, and not how new questions go.",
+                Remedy("For that, give $val_data or $val_share."),
+            )
+        return Problem(
+            f"{len(self.rows):,} of {self.total:,} conversations, drawn from all through the data, are held out to "
+            "validate on, and are never trained on.",
+            Remedy("To train on them all, give $val_data."),
+        )
+
+
+def validation_rows(stats: DatasetStats, share: float, seed: int, *, is_asked: bool) -> ValidationRows:
+    """One row from each of equal stretches of the data, so that a sorted sheet is sampled evenly.
+
+    A share that the user has asked for is held out of any number of conversations.
+    """
+    corpus = stats.corpus
+    blocks = sorted(stats.blocks[:_MOST_BLOCKS] if corpus.copy else stats.sample)
+    ends = list(itertools.accumulate(corpus.shard(block.shard).rows[block.number] for block in blocks))
+    total = round(stats.scale * len(stats.pieces))
+    are_held_out = is_asked or total >= ROWS_TO_SPARE
+    wanted = min(
+        max(1, round(share * total)) if are_held_out else total, MOST_ROWS, ends[-1] // (1 + are_held_out) or 1
+    )
+
+    def drawn() -> Iterator[Span]:
+        edges = np.arange(wanted + 1) * ends[-1] // wanted
+        for row in np.random.default_rng(seed).integers(edges[:-1], edges[1:]).tolist():
+            index = bisect.bisect_right(ends, row)
+            first = row - (ends[index - 1] if index else 0)
+            yield Span(blocks[index], first, first + 1)
+
+    return ValidationRows(tuple(drawn()), are_held_out, total)
 
 
 def validation_text(corpus: Corpus, validation: Source | None, rows: Sequence[Span]) -> list[Piece]:

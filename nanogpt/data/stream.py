@@ -1,16 +1,20 @@
 """The endless stream of training tokens. Batches are consecutive rows of context + 1 tokens from it."""
 
 import functools
+import itertools
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from nanogpt.data.corpus import Corpus, ShardBlock
-from nanogpt.data.order import WINDOW_BLOCKS, Cursor, permutation, shuffled, windows
+from nanogpt.data.chat.packing import Fitter, pack
+from nanogpt.data.chat.template import ChatTemplate, Rendered
+from nanogpt.data.corpus import WINDOW_BLOCKS, Corpus, Cursor, ShardBlock, permutation, shuffled, windows
 from nanogpt.data.readers import Piece
-from nanogpt.data.shards import joined
+from nanogpt.data.readers.records import PIECE_LENGTH, conversations_in
+from nanogpt.data.shards import joined, write_shard
 from nanogpt.data.tokenizer import Tokenizer, Tokens
 from nanogpt.errors import Remedy, UserError
 
@@ -30,6 +34,16 @@ def tokenize(pieces: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[Tokens]:
         yield np.concatenate((tokens, tokenizer.separator)) if ends and not tokenizer.ends_document(tokens) else tokens
 
 
+def measured_tokens(pieces: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[tuple[Tokens, int]]:
+    """The tokens of each document, or of a bounded part of a long one, with the UTF-8 length of its text."""
+    pieces = iter(pieces)
+    while group := list(itertools.islice(pieces, 256)):
+        for piece in joined(group):
+            (tokens,) = tokenize([piece], tokenizer)
+            text = piece.content if isinstance(piece.content, str) else tokenizer.decode(tokens.tolist())
+            yield tokens, len(text.encode())
+
+
 def _checked(ids: np.ndarray, tokenizer: Tokenizer) -> Tokens:
     if ids.min() < 0 or ids.max() >= tokenizer.size:
         raise UserError(
@@ -37,6 +51,24 @@ def _checked(ids: np.ndarray, tokenizer: Tokenizer) -> Tokens:
             Remedy("Set $tokenizer to the one that made them."),
         )
     return ids.astype(tokenizer.dtype)
+
+
+def write_tokens(corpus: Corpus, tokenizer: Tokenizer, folder: Path) -> int:
+    """Returns the number of tokens."""
+    total = 0
+
+    def pieces() -> Iterator[Piece]:
+        nonlocal total
+        for tokens, _ in measured_tokens(corpus.pieces(), tokenizer):
+            total += len(tokens)
+            ends = tokenizer.ends_document(tokens)
+            *whole, last = np.split(tokens, range(PIECE_LENGTH, len(tokens) - len(tokenizer.separator), PIECE_LENGTH))
+            yield from (Piece(part, False) for part in whole)
+            yield Piece(last, ends)
+
+    write_shard(pieces(), folder / "tokens.parquet", corpus.source.name)
+    tokenizer.save(folder)
+    return total
 
 
 def training_pieces(corpus: Corpus, block: ShardBlock, held_out: Sequence[Span]) -> list[Piece]:
@@ -77,3 +109,22 @@ def _shuffle_rows(tokens: Tokens, row: int, key: tuple[int, ...]) -> None:
     """Without this a step would see two or three documents. The tokens past the last whole row stay put."""
     rows = tokens[: len(tokens) // row * row].reshape(-1, row)
     rows[:] = rows[permutation(len(rows), *key, 1)]
+
+
+def chat_stream(
+    corpus: Corpus, template: ChatTemplate, held_out: Sequence[Span], seed: int, row: int, start: Cursor
+) -> Generator[tuple[Cursor, Tokens], None, None]:
+    """As `token_stream`. A window's conversations are shuffled and packed into whole rows, and the rows shuffled."""
+
+    @functools.lru_cache(maxsize=WINDOW_BLOCKS)  # a small corpus is a single window, repeated each epoch
+    def conversations(block: ShardBlock) -> list[Rendered]:
+        return list(Fitter(template, row).fit(conversations_in(training_pieces(corpus, block, held_out))))
+
+    skip = start.offset
+    with ThreadPoolExecutor(WINDOW_BLOCKS) as pool:
+        for cursor, blocks in windows(corpus, seed, start):
+            list(pool.map(corpus.shard, {block.shard for block in blocks}))  # each footer once, not once a block
+            key = (seed, *cursor[:3])
+            rows = pack(shuffled([each for block in pool.map(conversations, blocks) for each in block], *key), row)
+            yield cursor._replace(offset=skip), rows[permutation(len(rows), *key, 1)].ravel()[skip:]
+            skip = 0

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Self
 
 from nanogpt.config.sampling import Sampling
-from nanogpt.data.chat_template import ChatTemplate, Message, most_characters, within_reach
+from nanogpt.data.chat.template import ChatTemplate, most_characters, within_reach
+from nanogpt.data.readers.records import Message
 from nanogpt.data.tokenizer import Tokenizer
 from nanogpt.errors import Remedy, UserError, require
 from nanogpt.hub.pretrained import load_pretrained

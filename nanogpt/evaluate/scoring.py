@@ -10,13 +10,14 @@ import numpy as np
 from safetensors.numpy import load_file
 
 from nanogpt.config.settings import Settings
-from nanogpt.data.chat_stream import Fitter, conversations_in
-from nanogpt.data.chat_template import ChatTemplate
-from nanogpt.data.corpus import Corpus, resolve_source
+from nanogpt.data.chat.packing import Fitter
+from nanogpt.data.chat.template import ChatTemplate
+from nanogpt.data.corpus import Corpus
 from nanogpt.data.readers import Piece, ReadOptions
-from nanogpt.data.readers.records import Message
+from nanogpt.data.readers.records import Message, conversations_in
+from nanogpt.data.resolve import resolve_source
 from nanogpt.data.shards import joined
-from nanogpt.data.split import measured_tokens
+from nanogpt.data.stream import measured_tokens
 from nanogpt.data.tokenizer import Tokenizer, Tokens
 from nanogpt.errors import UserError
 from nanogpt.hub.pretrained import Pretrained, load_pretrained

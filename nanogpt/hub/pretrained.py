@@ -13,7 +13,8 @@ import torch
 
 from nanogpt.config.presets import preset_values
 from nanogpt.config.settings import DeviceKind, Overrides, Settings
-from nanogpt.data.chat_template import TURN_TOKENS, ChatTemplate, with_plain_template
+from nanogpt.data.chat.prompts import TURN_TOKENS, with_plain_template
+from nanogpt.data.chat.template import ChatTemplate
 from nanogpt.data.source import HUB_PREFIX
 from nanogpt.data.tokenizer import Tokenizer
 from nanogpt.errors import UserError

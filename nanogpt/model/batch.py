@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from nanogpt.data.packing import FIRST, ID_MASK, LABEL
+from nanogpt.data.chat.packing import FIRST, ID_MASK, LABEL
 
 IGNORED = -100  # a label that adds nothing to the loss, as in `F.cross_entropy` and `transformers`
 

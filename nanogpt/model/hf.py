@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from nanogpt.data.packing import FIRST, LABEL
+from nanogpt.data.chat.packing import FIRST, LABEL
 from nanogpt.errors import UserError
 from nanogpt.io.hub_client import hub, hub_errors
 from nanogpt.model.adapter import BASE_FILES

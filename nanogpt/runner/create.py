@@ -11,20 +11,18 @@ from nanogpt.backends.local import Backend
 from nanogpt.config.presets import LENGTHS
 from nanogpt.config.settings import MAX_STEPS, Overrides, Settings, typed
 from nanogpt.data import advice
-from nanogpt.data.chat_stats import ChatStats
-from nanogpt.data.chat_stream import Fitter, conversations_in
-from nanogpt.data.chat_template import ChatTemplate, Segment, with_plain_template
+from nanogpt.data.chat.packing import Fitter
+from nanogpt.data.chat.prompts import shared_system_prompt, with_fitting_prompt, with_plain_template, with_system_prompt
+from nanogpt.data.chat.template import ChatTemplate, Segment
 from nanogpt.data.choice import choose_tokenizer
 from nanogpt.data.corpus import Corpus
 from nanogpt.data.description import chat_preview, preview
-from nanogpt.data.generation_prompt import with_fitting_prompt
+from nanogpt.data.readers.records import conversations_in
 from nanogpt.data.shards import BYTES_PER_TOKEN
 from nanogpt.data.source import Source, digest
-from nanogpt.data.split import DatasetStats, validation_text
+from nanogpt.data.split import ChatStats, DatasetStats, validation_rows, validation_text
 from nanogpt.data.stream import Span
-from nanogpt.data.system_prompt import shared_system_prompt, with_system_prompt
 from nanogpt.data.tokenizer import GPT2_SIZE, Tokenizer
-from nanogpt.data.validation_rows import validation_rows
 from nanogpt.errors import UserError
 from nanogpt.hub.pretrained import Pretrained, load_pretrained
 from nanogpt.io.text_files import Notify

@@ -4,8 +4,8 @@ from typing import Any
 
 from nanogpt.config.presets import LENGTHS
 from nanogpt.config.settings import Overrides, is_free, typed
-from nanogpt.data.corpus import absolute, is_on_hub
-from nanogpt.data.local import moved
+from nanogpt.data.resolve import absolute, is_on_hub
+from nanogpt.data.restore import moved
 from nanogpt.data.source import HUB_PREFIX
 from nanogpt.errors import UserError
 from nanogpt.plan.plan import total_steps

@@ -5,9 +5,8 @@ import threading
 
 import numpy as np
 
-from nanogpt.data.chat_stream import chat_stream
 from nanogpt.data.corpus import Corpus
-from nanogpt.data.stream import token_stream
+from nanogpt.data.stream import chat_stream, token_stream
 from nanogpt.data.tokenizer import Tokenizer
 from nanogpt.store.checkpoint import Checkpoint
 from nanogpt.store.prompting import chat_template_for

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from nanogpt.config.settings import COLUMNS, FINEWEB_EDU, Settings
-from nanogpt.data.corpus import resolve_source, resolve_uploads, resolve_validation
 from nanogpt.data.readers import ReadOptions
+from nanogpt.data.resolve import resolve_source, resolve_uploads, resolve_validation
 from nanogpt.data.source import HUB_PREFIX, Source
 from nanogpt.errors import UserError
 from nanogpt.io.text_files import Notify

@@ -1,7 +1,7 @@
 """How a run prompts its model. Its system prompt is the user's text, so it is in the record and not in the model."""
 
-from nanogpt.data.chat_template import ChatTemplate
-from nanogpt.data.system_prompt import CONFIG, with_system_prompt
+from nanogpt.data.chat.prompts import CONFIG, with_system_prompt
+from nanogpt.data.chat.template import ChatTemplate
 from nanogpt.data.tokenizer import Tokenizer
 from nanogpt.io.files import atomic_write
 from nanogpt.store.checkpoint import Checkpoint

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, FiniteFloat, field_validator
 
 from nanogpt.config.settings import MAX_STEPS, Precision, Settings
-from nanogpt.data.order import Cursor
+from nanogpt.data.corpus import Cursor
 from nanogpt.data.source import FrozenModel, Source
 from nanogpt.data.stream import Span
 

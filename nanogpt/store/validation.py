@@ -9,11 +9,10 @@ import numpy as np
 import xxhash
 from safetensors.numpy import load_file, save, save_file
 
-from nanogpt.data.chat_stream import Fitter, conversations_in
+from nanogpt.data.chat.packing import Fitter, pack
 from nanogpt.data.corpus import Corpus
-from nanogpt.data.packing import pack
 from nanogpt.data.readers import Piece
-from nanogpt.data.readers.records import Message
+from nanogpt.data.readers.records import Message, conversations_in
 from nanogpt.data.restore import has_intact_copy, other_text, restore
 from nanogpt.data.selection import find_splits
 from nanogpt.data.source import digest

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import torch
 
-from nanogpt.data.order import Cursor
+from nanogpt.data.corpus import Cursor
 from nanogpt.model.batch import Batch
 from nanogpt.store.record import Record
 from nanogpt.train.distributed import World

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from nanogpt.config.sampling import Sampling
 from nanogpt.config.settings import Precision
-from nanogpt.data.chat_template import ChatTemplate, Rendered
-from nanogpt.data.packing import pack
+from nanogpt.data.chat.packing import pack
+from nanogpt.data.chat.template import ChatTemplate, Rendered
+from nanogpt.data.chat.thoughts import without_empty_thought
 from nanogpt.data.readers.records import Message
-from nanogpt.data.thoughts import without_empty_thought
 from nanogpt.data.tokenizer import Tokenizer, Tokens
 from nanogpt.errors import UserError
 from nanogpt.model.batch import IGNORED, Batch

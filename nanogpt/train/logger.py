@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nanogpt.config.sampling import Sampling
 from nanogpt.config.settings import Settings
-from nanogpt.data.chat_template import ChatTemplate
+from nanogpt.data.chat.template import ChatTemplate
 from nanogpt.data.readers.records import Message
 from nanogpt.data.tokenizer import Tokenizer
 from nanogpt.errors import UserError

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from nanogpt.data.order import Cursor
+from nanogpt.data.corpus import Cursor
 from nanogpt.store.run import RunFolder
 
 CHUNK_SECONDS = 60  # of steps, unless the user sets their number

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 from nanogpt.config.files import parse_pairs
 from nanogpt.config.settings import FINEWEB_EDU, REPO_ID, SAMPLE, Overrides, typed
-from nanogpt.data.corpus import resolve_source, resolve_uploads
 from nanogpt.data.first_rows import Question
 from nanogpt.data.readers import ReadOptions
+from nanogpt.data.resolve import resolve_source, resolve_uploads
 from nanogpt.data.source import HUB_PREFIX
 from nanogpt.errors import UserError
 from nanogpt.hub import catalog

@@ -28,7 +28,7 @@ def test_help_imports_no_torch_and_the_engine_no_front_end():
         "from nanogpt.cli.main import app\napp(['--help'], standalone_mode=False)"
     )
     assert "torch" not in imported_by("from nanogpt import Run\nrepr(Run('run'))")
-    engine = "import nanogpt.train.chunk, nanogpt.hub.repos, nanogpt.data.corpus"
+    engine = "import nanogpt.train.chunk, nanogpt.hub.repos, nanogpt.data.resolve"
     assert not {"gradio", "spaces", "datasets", "transformers"} & imported_by(engine)
 
 

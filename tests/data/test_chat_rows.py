@@ -10,8 +10,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nanogpt.data.chat_stream import conversations_in
 from nanogpt.data.readers.conversations import ChatColumnsNeeded
+from nanogpt.data.readers.records import conversations_in
 from nanogpt.errors import UserError
 from tests.data.test_conversations import chat, conversations, resolved, saved
 

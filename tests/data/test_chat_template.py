@@ -8,10 +8,10 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nanogpt.data.chat_stream import Fitter
-from nanogpt.data.chat_template import ChatTemplate, Rendered, with_plain_template
-from nanogpt.data.packing import FIRST, ID_MASK, LABEL, pack
-from nanogpt.data.thoughts import without_empty_thought
+from nanogpt.data.chat.packing import FIRST, ID_MASK, LABEL, Fitter, pack
+from nanogpt.data.chat.prompts import with_plain_template
+from nanogpt.data.chat.template import ChatTemplate, Rendered
+from nanogpt.data.chat.thoughts import without_empty_thought
 from nanogpt.data.tokenizer import byte_tokenizer, hf_tokenizer, trained_tokenizer
 from nanogpt.errors import UserError
 from tests.runs import sample_text

@@ -4,10 +4,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from nanogpt.data.corpus import Corpus, resolve_source
+from nanogpt.data.corpus import Corpus
 from nanogpt.data.description import describe
 from nanogpt.data.readers import ReadOptions, read, read_records
 from nanogpt.data.readers.columns import ColumnNeeded
+from nanogpt.data.resolve import resolve_source
 from nanogpt.data.shards import joined
 from nanogpt.errors import UserError
 from tests.data.test_readers import documents

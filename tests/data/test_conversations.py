@@ -10,11 +10,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nanogpt.data.chat_stream import conversations_in
-from nanogpt.data.corpus import Corpus, resolve_source
+from nanogpt.data.corpus import Corpus
 from nanogpt.data.description import describe
 from nanogpt.data.readers import ReadOptions, read, read_records
 from nanogpt.data.readers.columns import ColumnNeeded
+from nanogpt.data.readers.records import conversations_in
+from nanogpt.data.resolve import resolve_source
 from nanogpt.data.restore import restore
 from nanogpt.errors import Problem, UserError
 

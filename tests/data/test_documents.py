@@ -4,10 +4,11 @@ import subprocess
 
 import pytest
 
-from nanogpt.data import local
-from nanogpt.data.corpus import Corpus, local_files, resolve_uploads
+from nanogpt.data import resolve
+from nanogpt.data.corpus import Corpus
 from nanogpt.data.readers import ReadOptions
 from nanogpt.data.readers import documents as reader
+from nanogpt.data.resolve import local_files, resolve_uploads
 from nanogpt.errors import UserError
 from tests.data.test_readers import documents
 from tests.io.test_text_files import RUSSIAN, zipped
@@ -69,7 +70,7 @@ def test_documents_give_their_words_however_they_arrive(tmp_path, way):
         pieces = list(Corpus(source, tmp_path).pieces())
     else:
         name = zipped(tmp_path / "a.zip", files) if way == "zip" else str(tmp_path / "in")
-        pieces = list(local.read_files(local_files(name, reading), reading))
+        pieces = list(resolve.read_files(local_files(name, reading), reading))
     assert ("".join(piece.content for piece in pieces), sum(piece.ends for piece in pieces)) == (WORDS * 4, 4)
 
 
@@ -175,4 +176,4 @@ def test_which_of_a_folders_files_are_read(tmp_path, names, pattern, expected):
 )
 def test_a_stored_run_goes_on_with_the_files_and_the_source_that_it_began_on(tmp_path, members, expected):
     zipped(tmp_path / "a.zip", members)
-    assert [piece.content for piece in local.read_files([tmp_path / "a.zip"], ReadOptions(rules=2))] == expected
+    assert [piece.content for piece in resolve.read_files([tmp_path / "a.zip"], ReadOptions(rules=2))] == expected

@@ -9,12 +9,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from nanogpt.data.chat_stats import ChatStats
-from nanogpt.data.chat_stream import Fitter, conversations_in
-from nanogpt.data.chat_template import ChatTemplate, with_plain_template
+from nanogpt.data.chat.packing import Fitter
+from nanogpt.data.chat.prompts import with_plain_template
+from nanogpt.data.chat.template import ChatTemplate
 from nanogpt.data.description import chat_preview
 from nanogpt.data.readers import ReadOptions, excel, read_records
-from nanogpt.data.split import DatasetStats, validation_text
+from nanogpt.data.readers.records import conversations_in
+from nanogpt.data.split import ChatStats, DatasetStats, validation_text
 from nanogpt.data.tokenizer import Tokenizer, byte_tokenizer
 from nanogpt.errors import UserError
 from nanogpt.evaluate.inference import newest_turns

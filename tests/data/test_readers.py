@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nanogpt.data.corpus import local_files
 from nanogpt.data.readers import ReadOptions, columns, delimited, read, records
+from nanogpt.data.resolve import local_files
 from nanogpt.data.shards import joined
 from nanogpt.errors import UserError
 from nanogpt.io import unpacking

@@ -6,9 +6,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from nanogpt.data import local
-from nanogpt.data.corpus import Corpus, resolve_source
+from nanogpt.data import resolve
+from nanogpt.data.corpus import Corpus
 from nanogpt.data.readers import Piece, ReadOptions
+from nanogpt.data.resolve import resolve_source
 from nanogpt.data.source import Source
 from tests.released import sources
 from tests.released.test_released import released
@@ -25,8 +26,8 @@ def damage(path):
 
 def misread(monkeypatch):
     """As a later version's readers might."""
-    read = local.read
-    monkeypatch.setattr(local, "read", lambda *given: (Piece(text.upper(), ends) for text, ends in read(*given)))
+    read = resolve.read
+    monkeypatch.setattr(resolve, "read", lambda *given: (Piece(text.upper(), ends) for text, ends in read(*given)))
 
 
 @pytest.fixture

@@ -4,18 +4,17 @@ import zipfile
 
 import pytest
 
-from nanogpt.data import local
-from nanogpt.data.chat_stream import conversations_in
+from nanogpt.data import resolve
 from nanogpt.data.corpus import Corpus
 from nanogpt.data.readers import ReadOptions
-from nanogpt.data.readers.records import ChatColumns
+from nanogpt.data.readers.records import ChatColumns, conversations_in
 from nanogpt.data.source import Source
 from tests.data.test_chat_rows import ASK, PAIR, answer
 from tests.data.test_conversations import chat, resolved, saved
 
 
 def stored(path, **options):
-    return list(local.read_files([path], ReadOptions(may_ask=False, rules=2, **options)))
+    return list(resolve.read_files([path], ReadOptions(may_ask=False, rules=2, **options)))
 
 
 @pytest.mark.parametrize("suffix", [".jsonl", ".parquet"])

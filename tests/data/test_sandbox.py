@@ -7,7 +7,7 @@ from importlib import resources
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from nanogpt.data.sandbox import Template, TemplateRefusal, TemplateRunaway
+from nanogpt.data.chat.sandbox import Template, TemplateRefusal, TemplateRunaway
 from nanogpt.errors import UserError
 
 VARIABLES = {"bos_token": "<s>", "eos_token": "</s>"}

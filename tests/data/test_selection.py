@@ -11,8 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nanogpt.backends.local import Backend
-from nanogpt.data.corpus import Corpus, local_files
+from nanogpt.data.corpus import Corpus
 from nanogpt.data.readers import ReadOptions
+from nanogpt.data.resolve import local_files
 from nanogpt.data.selection import SPLIT_WORDS, find_splits, split_by_name
 from nanogpt.data.shards import joined
 from nanogpt.data.split import validation_text

@@ -11,7 +11,7 @@ import tokenizers
 from safetensors.numpy import load_file
 from transformers import PreTrainedTokenizerFast
 
-from nanogpt.data import local
+from nanogpt.data import resolve, restore
 from nanogpt.data.tokenizer import Tokenizer, gpt2_tokenizer
 from nanogpt.store.run import RunFolder
 from tests.runs import add_fineweb, cli, documents, flags, latest, parquet, rows, train, trained, weights
@@ -94,8 +94,8 @@ def test_changed_data_is_noticed_and_moved_data_is_accepted(kind, tmp_path, hub)
 def test_a_resume_does_not_read_the_source_again(tmp_path, hub, monkeypatch):
     path = source_of("txt", tmp_path, hub)
     trained(data=path, steps=9, until=2)
-    monkeypatch.setattr(local, "digest", None)
-    monkeypatch.setattr(local, "read", None)
+    monkeypatch.setattr(restore, "digest", None)
+    monkeypatch.setattr(resolve, "read", None)
     assert trained().record.step == 9
 
 

@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nanogpt.data import order, shards
-from nanogpt.data.corpus import Corpus, resolve_source
-from nanogpt.data.order import Cursor
+from nanogpt.data import shards
+from nanogpt.data.corpus import Corpus, Cursor, shuffled
 from nanogpt.data.readers import ReadOptions
+from nanogpt.data.resolve import resolve_source
 from nanogpt.data.shards import joined
 from nanogpt.data.split import DatasetStats, validation_text
 from nanogpt.data.stream import token_stream
@@ -37,7 +37,7 @@ def texts_in(tokens):
 
 @pytest.fixture
 def many(tmp_path, monkeypatch):
-    monkeypatch.setattr(order, "BAND_SHARDS", 2)
+    monkeypatch.setattr("nanogpt.data.corpus.BAND_SHARDS", 2)
     texts = documents(600)
     (tmp_path / "data").mkdir()
     for n in range(3):
@@ -79,7 +79,7 @@ def test_the_stream_goes_on_from_any_cursor(many):
 
 
 def test_the_order_of_format_1_never_changes():
-    assert order.shuffled(range(8), 0, 1, 2) == [2, 0, 1, 4, 6, 5, 3, 7]
+    assert shuffled(range(8), 0, 1, 2) == [2, 0, 1, 4, 6, 5, 3, 7]
 
 
 def test_one_long_document_is_cut_with_no_end_of_text_inside_and_validates_on_its_tail(tmp_path, monkeypatch):

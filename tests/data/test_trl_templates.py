@@ -10,11 +10,11 @@ import pytest
 import tokenizers
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from nanogpt.data.chat_template import ChatTemplate, strftime_now
-from nanogpt.data.generation_prompt import with_fitting_prompt
-from nanogpt.data.sandbox import TemplateRefusal
+from nanogpt.data.chat.prompts import with_fitting_prompt
+from nanogpt.data.chat.sandbox import TemplateRefusal
+from nanogpt.data.chat.template import ChatTemplate, strftime_now
+from nanogpt.data.chat.turns import as_parts
 from nanogpt.data.tokenizer import Tokenizer, byte_tokenizer
-from nanogpt.data.turns import as_parts
 
 SOURCES = {
     file.name.removesuffix(".jinja"): file.read_text()

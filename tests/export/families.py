@@ -9,7 +9,7 @@ import transformers
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
-from nanogpt.data.chat_template import ChatTemplate
+from nanogpt.data.chat.template import ChatTemplate
 from nanogpt.data.tokenizer import Tokenizer
 from tests.runs import sample_text
 

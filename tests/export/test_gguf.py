@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from nanogpt.data.sandbox import TemplateRunaway
+from nanogpt.data.chat.sandbox import TemplateRunaway
 from nanogpt.errors import UserError
 from nanogpt.export.gguf import export_gguf, modelfile_of, why_not_gguf
 from tests.export.families import save_family

@@ -14,7 +14,8 @@ from safetensors.torch import load_file, save_file
 
 from nanogpt.api import Run
 from nanogpt.config.sampling import Sampling
-from nanogpt.data.chat_template import ChatTemplate, with_plain_template
+from nanogpt.data.chat.prompts import with_plain_template
+from nanogpt.data.chat.template import ChatTemplate
 from nanogpt.data.tokenizer import Tokenizer, byte_tokenizer
 from nanogpt.export.gguf import QUANTIZATIONS, export_gguf
 from nanogpt.model.batch import IGNORED

@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 import transformers
 
-from nanogpt.data.chat_template import Rendered
-from nanogpt.data.packing import pack
+from nanogpt.data.chat.packing import pack
+from nanogpt.data.chat.template import Rendered
 from nanogpt.errors import UserError
 from nanogpt.model import hf
 from nanogpt.model.batch import IGNORED, Batch

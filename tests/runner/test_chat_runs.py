@@ -6,11 +6,10 @@ import pytest
 import torch
 
 from nanogpt.backends.local import Backend
-from nanogpt.data.chat_stream import chat_stream
-from nanogpt.data.chat_template import ChatTemplate
-from nanogpt.data.corpus import Corpus
-from nanogpt.data.order import Cursor
-from nanogpt.data.packing import FIRST, ID_MASK
+from nanogpt.data.chat.packing import FIRST, ID_MASK
+from nanogpt.data.chat.template import ChatTemplate
+from nanogpt.data.corpus import Corpus, Cursor
+from nanogpt.data.stream import chat_stream
 from nanogpt.data.tokenizer import Tokenizer
 from nanogpt.errors import UserError
 from nanogpt.evaluate.scoring import score_run

@@ -11,7 +11,7 @@ import nanogpt
 from nanogpt import units
 from nanogpt.config.files import SPACE_VARIABLE, from_variables, inherited
 from nanogpt.config.settings import REPO_ID, SAMPLE
-from nanogpt.data.corpus import is_on_hub
+from nanogpt.data.resolve import is_on_hub
 from nanogpt.errors import Unreachable, UserError
 from nanogpt.hub.repos import squash_mark
 from nanogpt.io.hub_client import hub, hub_errors, page_of

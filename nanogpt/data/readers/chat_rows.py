@@ -16,7 +16,6 @@ from nanogpt.data.readers.conversations import (
     RARER_RESPONSE_NAMES,
     RESPONSE_NAMES,
     ChatColumnsNeeded,
-    Layout,
     is_class,
 )
 from nanogpt.data.readers.messages import (
@@ -40,7 +39,16 @@ from nanogpt.data.readers.multiple_choice import (
     labelled_answer,
     shown,
 )
-from nanogpt.data.readers.records import LONG_CONVERSATION, Conversation, Located, Message, Piece, ReadOptions, Record
+from nanogpt.data.readers.records import (
+    LONG_CONVERSATION,
+    Conversation,
+    Layout,
+    Located,
+    Message,
+    Piece,
+    ReadOptions,
+    Record,
+)
 from nanogpt.errors import Remedy, UserError
 
 _PROMPTS = (*PROMPT_NAMES, *RARER_PROMPT_NAMES)

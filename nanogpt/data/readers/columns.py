@@ -12,6 +12,7 @@ import numpy as np
 from nanogpt.data.readers.records import (
     MAX_RECORD_BYTES,
     PIECE_LENGTH,
+    UNNAMED,
     Content,
     Located,
     Piece,
@@ -27,7 +28,6 @@ TOKEN_NAMES = ("input_ids", "tokens", "token_ids", "ids")
 MASK = "attention_mask"
 ENDS = "ends_document"  # the column that marks a document's last piece
 ROW_NAMES = ("", "#", "id", "idx", "index", "uuid", "unnamed: 0", "__index_level_0__", ENDS)  # they only number a row
-UNNAMED = "(value)"  # the column of a JSON record that is a bare string or list
 LOOK_AHEAD = 100  # records
 NUMBER = re.compile(r"[\d\s.,:/%+-]*")  # or a date, or nothing
 _MUCH_MORE = 3  # times as much text

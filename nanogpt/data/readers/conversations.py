@@ -3,13 +3,13 @@
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
-from nanogpt.data.readers.columns import LOOK_AHEAD, ROW_NAMES, UNNAMED, ColumnNeeded, plain_name
+from nanogpt.data.readers.columns import LOOK_AHEAD, ROW_NAMES, TOKEN_NAMES, ColumnNeeded, choose_column, plain_name
 from nanogpt.data.readers.messages import has_answer, is_messages, usual_name
 from nanogpt.data.readers.multiple_choice import choices_of, first_position
-from nanogpt.data.readers.records import ChatColumns, Record
-from nanogpt.errors import UserError
+from nanogpt.data.readers.records import UNNAMED, ChatColumns, Layout, Located, ReadOptions, Record
+from nanogpt.errors import Problem, Remedy, UserError
 
 MESSAGES_NAMES = ("messages", "conversations", "conversation", UNNAMED)
 PROMPT_NAMES = ("instruction", "prompt", "question", "questions", "query", "user")
@@ -28,27 +28,15 @@ RARER_RESPONSE_NAMES = (
     *("answer_text", "answerkey", "answer_key", "correct_answer", "assistant_response", "assistant_message"),
 )
 
+_WHOLE_TEXT_NAMES = ("text", "content", "body")  # beside a question, a `story` or an `article` is its passage
+_CRAWL_NAMES = (  # what FineWeb, C4 and Wikipedia say of a page
+    *("url", "title", "date", "timestamp", "dump", "file_path"),
+    *("language", "language_score", "token_count", "score", "int_score"),
+)
+
 
 class ChatColumnsNeeded(ColumnNeeded):
     way_out = "Set $prompt_column and $response_column, from: $choices. To learn one as plain text, set $text_column."
-
-
-class Layout(NamedTuple):
-    """What a file's first records decide. The other columns are found by name in each record."""
-
-    prompt: str  # or all the messages, if there is no response
-    response: str | None = None
-    system: str | None = None
-    context: str | None = None  # the only other column that rules 2 read
-    first_choice: int | None = None  # if answers are positions among choices: 0 or 1
-    has_classes: bool = False  # `label` numbers classes, so its 0 does not mark a bad answer
-
-    def __str__(self) -> str:
-        if not self.response:
-            parts = ["each list of messages" if self.prompt == UNNAMED else f"the messages under {self.prompt!r}"]
-        else:
-            parts = [f"the prompt under {self.prompt!r}", f"the response under {self.response!r}"]
-        return ", ".join(parts + [f"the system prompt under {self.system!r}"] * bool(self.system))
 
 
 def names_a_pair(columns: Iterable[str]) -> bool:
@@ -59,6 +47,43 @@ def names_a_pair(columns: Iterable[str]) -> bool:
 def is_class(label: Any) -> bool:
     """Whether it is a number that cannot mean good or bad."""
     return bool(re.fullmatch(r"([2-9]|[1-9]\d+)(\.0)?", str(label).strip()))
+
+
+def show_layout(file: str, first: Sequence[Located], reading: ReadOptions) -> Layout | None:
+    """Records are conversations if the user says so, or if they look like chat and no other column is the text."""
+    records = [record for _, record in first]
+    if not reading.may_be_chat or not any(records):
+        return None
+    column = None if reading.chat else _text_column(file, records, reading)
+    if column in (*_WHOLE_TEXT_NAMES, *TOKEN_NAMES) and not reading.for_assistant:
+        with suppress(UserError):
+            if layout := find_layout(file, records, None):
+                way = "To train on it so, set $prompt_column to $asks" + " and $response_column to $answers" * bool(
+                    layout.response
+                )
+                remedy = Remedy(f"{way}.", asks=repr(layout.prompt), answers=repr(layout.response))
+                reading.say_once(Problem(f"{file} is read as plain text, but could be chat.", remedy), f"{layout[:2]}")
+        return None
+    if layout := find_layout(file, records, reading.chat):
+        reading.say_once(f"{file} holds conversations: {layout}.", str(layout))
+    elif reading.for_assistant and column not in TOKEN_NAMES:
+        _require_documents(file, records)
+    return layout
+
+
+def _text_column(file: str, records: Sequence[Record], reading: ReadOptions) -> str | None:
+    try:
+        return plain_name(choose_column(file, records, reading))
+    except UserError:
+        return None
+
+
+def _require_documents(file: str, records: Sequence[Record]) -> None:
+    """An assistant learns a table as plain text only if no second column could be the answer."""
+    keys = {plain_name(key): key for record in records for key in record}
+    facts = (*ROW_NAMES, *(_CRAWL_NAMES if {"url", "text"} <= keys.keys() else ()))
+    if len(keys.keys() - facts) > 1:
+        raise ChatColumnsNeeded(f"{file} does not say which column is the answer.", list(keys.values()))
 
 
 def find_layout(file: str, records: Sequence[Record], asked: ChatColumns | None) -> Layout | None:

@@ -1,6 +1,7 @@
-"""A PDF, a Word file or a web page is one document: its words, without its markup."""
+"""A text file is one document. So is a PDF, a Word file or a web page: its words, without its markup."""
 
 import codecs
+import itertools
 import json
 import subprocess
 import sys
@@ -24,6 +25,18 @@ MAX_MEMORY = 2 * 10**9
 
 _SPLIT = "Split it, or save it as .txt."
 _OCR = "Turn it into text with an OCR program."
+
+
+def read_plain(path: Path, reading: ReadOptions) -> Iterator[Piece]:
+    blocks = read_text(path, reading.encoding, reading.notify)
+    rest = next(blocks, "") + next(blocks, "")
+    if not rest.strip() and len(rest) < 2**20:
+        reading.notify(f"{path.name} has no text in it.")
+        return
+    for text in itertools.chain([""], blocks):
+        *whole, rest = cut(rest + text, PIECE_LENGTH)
+        yield from (Piece(piece, False) for piece in whole)
+    yield Piece(rest.removesuffix("\x1a"), True)  # DOS's end-of-file mark
 
 
 def read_document(path: Path, format: str, reading: ReadOptions) -> Iterator[Piece]:

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from nanogpt.data.readers.columns import TEXT_NAMES, TOKEN_NAMES, UNNAMED, is_content, plain_name, text_sizes
+from nanogpt.data.readers.columns import TEXT_NAMES, TOKEN_NAMES, is_content, plain_name, text_sizes
 from nanogpt.data.readers.conversations import PROMPT_NAMES, names_a_pair
 from nanogpt.data.readers.messages import has_answer
-from nanogpt.data.readers.records import Located, ReadOptions, Record, read_lines
+from nanogpt.data.readers.records import UNNAMED, Located, ReadOptions, Record, read_lines
 from nanogpt.errors import UserError
 from nanogpt.io.text_files import read_text
 from nanogpt.units import size

@@ -12,9 +12,8 @@ import pyarrow.parquet as pq
 
 from nanogpt.data.readers.chat_rows import conversations_of, kind_of
 from nanogpt.data.readers.columns import LOOK_AHEAD, MASK, choose_column, plain_name, show_column
-from nanogpt.data.readers.contents import show_layout
-from nanogpt.data.readers.conversations import Layout
-from nanogpt.data.readers.records import Located, ReadOptions, Record
+from nanogpt.data.readers.conversations import show_layout
+from nanogpt.data.readers.records import Layout, Located, ReadOptions, Record
 from nanogpt.errors import UserError
 from nanogpt.io.unpacking import check_repeats
 

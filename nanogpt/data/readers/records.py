@@ -2,7 +2,7 @@
 
 import io
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -23,6 +23,7 @@ Content = str | np.ndarray  # text, or token ids
 Record = dict[str, Any]
 Located = tuple[str, Record]  # where a record stands in its file, and the record
 Message = dict[str, Any]  # role and content; an answer may have `reasoning_content`, or a `weight` of 0: not a target
+UNNAMED = "(value)"  # the column of a JSON record that is a bare string or list
 
 
 class Conversation(str):
@@ -47,9 +48,31 @@ class ChatColumns(NamedTuple):
     system: str | None = None
 
 
+class Layout(NamedTuple):
+    """What a file's first records decide. The other columns are found by name in each record."""
+
+    prompt: str  # or all the messages, if there is no response
+    response: str | None = None
+    system: str | None = None
+    context: str | None = None  # the only other column that rules 2 read
+    first_choice: int | None = None  # if answers are positions among choices: 0 or 1
+    has_classes: bool = False  # `label` numbers classes, so its 0 does not mark a bad answer
+
+    def __str__(self) -> str:
+        if not self.response:
+            parts = ["each list of messages" if self.prompt == UNNAMED else f"the messages under {self.prompt!r}"]
+        else:
+            parts = [f"the prompt under {self.prompt!r}", f"the response under {self.response!r}"]
+        return ", ".join(parts + [f"the system prompt under {self.system!r}"] * bool(self.system))
+
+
 class Piece(NamedTuple):
     content: Content
     ends: bool  # whether its document ends with it
+
+
+def conversations_in(pieces: Iterable[Piece]) -> Iterator[list[Message]]:
+    return (piece.content.messages for piece in pieces if isinstance(piece.content, Conversation))
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,8 @@ from contextlib import suppress
 from typing import Any
 
 from nanogpt.data.readers.columns import check_text, plain_name
-from nanogpt.data.readers.conversations import Layout
 from nanogpt.data.readers.messages import ROLES, is_messages
-from nanogpt.data.readers.records import Message, Record
+from nanogpt.data.readers.records import Layout, Message, Record
 from nanogpt.errors import UserError
 
 

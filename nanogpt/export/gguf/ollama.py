@@ -5,7 +5,7 @@ import shlex
 from dataclasses import astuple
 from pathlib import Path
 
-from nanogpt.data.thoughts import CLOSE, OPEN
+from nanogpt.data.chat.thoughts import CLOSE, OPEN
 from nanogpt.errors import UserError
 from nanogpt.export.gguf.prompting import ChatLayout, Prompting
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import gguf
 
-from nanogpt.data import thoughts
-from nanogpt.data.chat_template import ChatTemplate, strftime_now
-from nanogpt.data.sandbox import Template, TemplateRefusal
+from nanogpt.data.chat import thoughts
+from nanogpt.data.chat.sandbox import Template, TemplateRefusal
+from nanogpt.data.chat.template import ChatTemplate, strftime_now
 from nanogpt.data.tokenizer import Tokenizer
 from nanogpt.export.gguf.refusal import require
 from nanogpt.export.gguf.vocabulary import Vocabulary

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
+from nanogpt.data.chat.sandbox import TemplateRefusal
 from nanogpt.data.readers.records import Message
-from nanogpt.data.sandbox import TemplateRefusal
 
 ALIAS = "\ufdd4"  # round the id of a special token that the template wrote
 SPECIAL = re.compile(f"{ALIAS}\\d+{ALIAS}")

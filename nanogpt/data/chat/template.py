@@ -16,19 +16,13 @@ from typing import NamedTuple
 import numpy as np
 import tokenizers
 
-from nanogpt.data import thoughts
-from nanogpt.data.readers.records import RULES
-from nanogpt.data.readers.records import Message as Message
-from nanogpt.data.sandbox import Template
+from nanogpt.data.chat import thoughts
+from nanogpt.data.chat.sandbox import Template
+from nanogpt.data.chat.turns import ALIAS, SPECIAL, Turns, as_parts
+from nanogpt.data.readers.records import RULES, Message
 from nanogpt.data.tokenizer import Tokenizer, Tokens
-from nanogpt.data.turns import ALIAS, SPECIAL, Turns, as_parts
 from nanogpt.errors import UserError
 
-TURN_TOKENS = ("<|im_start|>", "<|im_end|>")
-PLAIN_TEMPLATE = (
-    "{% for message in messages %}<|im_start|>{{ message['role'] }}\n{{ message['content'] }}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
 TEMPLATE_DATE = date(2025, 1, 1)  # some templates print today's date, and a run's tokens must not change overnight
 
 # Unicode sets these noncharacters aside for a program's own use.
@@ -276,20 +270,6 @@ def _old_spans(marked: str) -> Iterator[tuple[int, int]]:
     end_of_turn = f"[^{_OTHER_START}{_ANSWER_START}{ALIAS}]*(?:{SPECIAL.pattern}\\s*)?"
     answer = f"{_ANSWER_START}[^{_ANSWER_START}{_ANSWER_END}]*{_ANSWER_END}"
     return (match.span() for match in re.finditer(answer + end_of_turn, marked))
-
-
-def with_plain_template(tokenizer: Tokenizer) -> Tokenizer:
-    """For a model that has no template. It gains the turn tokens that it lacks, and stops at the end of a turn."""
-    encoder = tokenizers.Tokenizer.from_buffer(tokenizer.files["tokenizer.json"])
-    encoder.add_special_tokens(list(TURN_TOKENS))
-    bos = "{{ bos_token }}" if tokenizer.adds_bos else ""
-    config = json.loads(tokenizer.files["tokenizer_config.json"])
-    config |= {"chat_template": bos + PLAIN_TEMPLATE, "split_special_tokens": False}
-    files = {
-        "tokenizer.json": encoder.to_str().encode(),
-        "tokenizer_config.json": json.dumps(config, indent=2).encode(),
-    }
-    return Tokenizer(files, tokenizer.stop_ids | {encoder.get_vocab()[TURN_TOKENS[1]]})
 
 
 def _plain(marked: str) -> str:

@@ -1,23 +1,22 @@
-"""Conversations as rows of packed tokens: measured for a new run, and as its endless stream."""
+"""Packs whole conversations into rows of one length, so that a run compiles one shape and pads little.
 
-import functools
-from collections.abc import Generator, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+An entry of a row is a token id with two flags above it. `Batch.from_packed` reads them.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from nanogpt.data.chat_template import ChatTemplate, Rendered
-from nanogpt.data.corpus import Corpus, ShardBlock
-from nanogpt.data.order import WINDOW_BLOCKS, Cursor, permutation, shuffled, windows
-from nanogpt.data.packing import pack
-from nanogpt.data.readers import Piece
-from nanogpt.data.readers.records import Conversation, Message
-from nanogpt.data.stream import Span, training_pieces
+import numpy as np
+
+from nanogpt.data.chat.template import ChatTemplate, Rendered
+from nanogpt.data.readers.records import Message
 from nanogpt.data.tokenizer import Tokens
 from nanogpt.errors import Problem, Remedy
 
-
-def conversations_in(pieces: Iterable[Piece]) -> Iterator[list[Message]]:
-    return (piece.content.messages for piece in pieces if isinstance(piece.content, Conversation))
+LABEL = 1 << 31  # the model is trained to predict this token
+FIRST = 1 << 30  # a conversation starts here
+ID_MASK = FIRST - 1
+OPEN_ROWS = 64  # that a conversation may be put in; this bounds the time that packing takes
 
 
 @dataclass
@@ -62,20 +61,18 @@ class Fitter:
             )
 
 
-def chat_stream(
-    corpus: Corpus, template: ChatTemplate, held_out: Sequence[Span], seed: int, row: int, start: Cursor
-) -> Generator[tuple[Cursor, Tokens], None, None]:
-    """As `token_stream`. A window's conversations are shuffled and packed into whole rows, and the rows shuffled."""
-
-    @functools.lru_cache(maxsize=WINDOW_BLOCKS)  # a small corpus is a single window, repeated each epoch
-    def conversations(block: ShardBlock) -> list[Rendered]:
-        return list(Fitter(template, row).fit(conversations_in(training_pieces(corpus, block, held_out))))
-
-    skip = start.offset
-    with ThreadPoolExecutor(WINDOW_BLOCKS) as pool:
-        for cursor, blocks in windows(corpus, seed, start):
-            list(pool.map(corpus.shard, {block.shard for block in blocks}))  # each footer once, not once a block
-            key = (seed, *cursor[:3])
-            rows = pack(shuffled([each for block in pool.map(conversations, blocks) for each in block], *key), row)
-            yield cursor._replace(offset=skip), rows[permutation(len(rows), *key, 1)].ravel()[skip:]
-            skip = 0
+def pack(conversations: Sequence[Rendered], length: int) -> Tokens:
+    """Rows (count, length), by first fit in the given order. Each conversation is at most `length` tokens."""
+    rows: list[Tokens] = []
+    free: dict[int, int] = {}  # entries left in each open row
+    for ids, is_label, _ in conversations:
+        row = next((row for row, left in free.items() if left >= len(ids)), len(rows))
+        if row == len(rows):
+            if len(free) == OPEN_ROWS:
+                del free[min(free, key=free.__getitem__)]
+            rows.append(np.full(length, FIRST, np.uint32))  # each entry of padding is a sequence of its own
+            free[row] = length
+        start, free[row] = length - free[row], free[row] - len(ids)
+        rows[row][start : start + len(ids)] = ids | is_label * np.uint32(LABEL)
+        rows[row][start] |= FIRST
+    return np.array(rows, np.uint32).reshape(-1, length)
