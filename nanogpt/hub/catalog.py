@@ -6,7 +6,6 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from pydantic import SkipValidation
 
@@ -14,11 +13,10 @@ from nanogpt.config.settings import REPO_ID
 from nanogpt.data.source import FrozenModel
 from nanogpt.errors import Problem, UserError, explain
 from nanogpt.hub import history, mirror
-from nanogpt.hub import runs as hub_runs
 from nanogpt.hub.pull import pull
-from nanogpt.hub.remote import inspect
-from nanogpt.hub.runs import HubRun
+from nanogpt.hub.remote import Remote, hub_runs, inspect, peek
 from nanogpt.store import checkpoint, lock, named_data
+from nanogpt.store.checkpoint import Checkpoint
 from nanogpt.store.live import State
 from nanogpt.store.record import Record, bits_per_byte
 from nanogpt.store.run import RunFolder
@@ -53,7 +51,7 @@ class Entry:
     summary: Summary
     record: Record | None = None  # None if it cannot be read
     folder: RunFolder | None = None
-    remote: HubRun | None = None
+    remote: Remote | None = None
     modified: float = 0  # orders the runs that have no `trained_at`
 
 
@@ -78,7 +76,7 @@ def list_runs(home: Path | None = None, *, with_hub: bool = True) -> Listing:
     """It downloads no weights, and an outage of the Hub leaves the disk's runs."""
     checkpoint.sweep(home or default_home())
     try:
-        return Listing(_entries(home, hub_runs.hub_runs() if with_hub else {}))
+        return Listing(_entries(home, hub_runs() if with_hub else {}))
     except UserError as error:
         return Listing(_entries(home, {}), explain(error))
 
@@ -88,9 +86,9 @@ def find(names: Iterable[str], home: Path | None = None) -> Iterator[Entry]:
     everything = functools.cache(lambda: list_runs(home))
     for name in names:
         if re.fullmatch(REPO_ID, name):
-            yield next(entry for entry in _entries(home, {name: hub_runs.read(name)}) if entry.remote)
+            yield next(entry for entry in _entries(home, {name: peek(name)}) if entry.remote)
         elif checkpoint.folders(run := RunFolder.named(name, home)):
-            yield _on_disk(run, [])
+            yield _on_disk(run, {})
         else:
             yield everything().named(name)
 
@@ -121,23 +119,21 @@ def open_run(name: str, home: Path | None = None) -> RunFolder:
     return run
 
 
-def _entries(home: Path | None, remotes: dict[str, HubRun | UserError]) -> list[Entry]:
-    readable = [remote for remote in remotes.values() if isinstance(remote, HubRun)]
-    entries = [_on_disk(run, readable) for run in checkpoint.local_runs(home)]
-    mirrors = {entry.remote.repo for entry in entries if entry.remote}
+def _entries(home: Path | None, remotes: dict[str, Remote | UserError]) -> list[Entry]:
+    entries = [_on_disk(run, remotes) for run in checkpoint.local_runs(home)]
+    mirrors = {entry.remote.model.id for entry in entries if entry.remote}
     for repo in sorted(remotes.keys() - mirrors, key=lambda repo: ("/nanogpt-" not in repo, repo)):
         name, remote = _name_for(repo, {entry.summary.run for entry in entries}), remotes[repo]
-        facts = {"run": name, "is_on_disk": False, "hub_repo": repo}
+        known = Summary(run=name, state="failed", is_on_disk=False, hub_repo=repo)
         if isinstance(remote, UserError):
-            entries.append(Entry(Summary(**facts, state="failed", problem=explain(remote))))
-            continue
-        facts |= {"state": "finished" if remote.record.finished else "paused", "hub_step": remote.record.step}
-        summary = Summary(**facts, **_figures(remote.record), trained_at=remote.trained_at, warning=_warning(remote))
-        entries.append(Entry(summary, remote.record, None, remote, remote.modified))
+            entries.append(Entry(known.model_copy(update={"problem": explain(remote)})))
+        elif last := remote.last:
+            known = known.model_copy(update={"state": "finished" if last.record.finished else "paused"})
+            entries.append(Entry(_with_figures(known, last, remote), last.record, None, remote, remote.model.modified))
     return sorted(entries, key=lambda entry: (entry.summary.trained_at or 0, entry.modified), reverse=True)
 
 
-def _on_disk(run: RunFolder, remotes: list[HubRun]) -> Entry:
+def _on_disk(run: RunFolder, remotes: dict[str, Remote | UserError]) -> Entry:
     try:
         now, current = status(run), checkpoint.latest(run)
         if current is None:
@@ -145,27 +141,19 @@ def _on_disk(run: RunFolder, remotes: list[HubRun]) -> Entry:
         modified = run.folder.stat().st_mtime
     except (UserError, OSError) as error:
         return Entry(Summary(run=run.name, state="failed", is_on_disk=True, problem=explain(error)), folder=run)
-    record, note = current.record, run.live.hub.read()
-    remote = next((each for each in remotes if (each.repo, each.record.id) == (now.hub_repo, record.id)), None)
-    summary = Summary(
-        run=run.name,
-        state=now.state,
-        is_on_disk=True,
-        **_figures(record),
-        trained_at=max(current.trained_at or 0, (remote and remote.trained_at) or 0) or None,
-        hub_repo=now.hub_repo,
-        hub_step=remote.record.step if remote else now.hub_step,
-        warning=_warning(remote) or (note.exposure if note and note.repo == now.hub_repo else None),
+    found, note = remotes.get(now.hub_repo or ""), run.live.hub.read()
+    remote = found if isinstance(found, Remote) and found.is_of(current.record.id) else None
+    exposure = note.exposure if note and note.repo == now.hub_repo else None
+    known = Summary(
+        run=run.name, state=now.state, is_on_disk=True, hub_repo=now.hub_repo, hub_step=now.hub_step, warning=exposure
     )
-    return Entry(summary, record, run, remote, remote.modified if remote else modified)
+    summary = _with_figures(known, current, remote)
+    return Entry(summary, current.record, run, remote, remote.model.modified if remote else modified)
 
 
-def _warning(remote: HubRun | None) -> str | None:
-    return history.unmigrated(remote.repo, remote.record, remote.format) if remote else None
-
-
-def _figures(record: Record) -> dict[str, Any]:
-    return {
+def _with_figures(known: Summary, current: Checkpoint, remote: Remote | None) -> Summary:
+    record = current.record
+    figures = {
         "step": record.step,
         "total_steps": record.last_step,
         "tokens": record.tokens,
@@ -174,7 +162,13 @@ def _figures(record: Record) -> dict[str, Any]:
         "best_step": record.best and record.best.step,
         "best_bits_per_byte": record.best and bits_per_byte(record.best.loss, record.data.bytes_per_token),
         "held_seconds": record.held_seconds,
+        "trained_at": current.trained_at,
     }
+    if remote and remote.last:
+        figures["trained_at"] = max(current.trained_at or 0, remote.last.trained_at or 0) or None
+        figures["hub_step"] = remote.last.record.step
+        known = known.model_copy(update={"warning": history.unasked_exposure(remote) or known.warning})
+    return known.model_copy(update=figures)
 
 
 def _name_for(repo: str, taken: Collection[str]) -> str:

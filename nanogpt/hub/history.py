@@ -9,11 +9,9 @@ from nanogpt.config.settings import FINEWEB_EDU
 from nanogpt.data.source import FrozenModel
 from nanogpt.errors import Problem, Remedy, UserError
 from nanogpt.hub import repos
-from nanogpt.hub.remote import Remote
+from nanogpt.hub.remote import Remote, hub_runs
 from nanogpt.hub.repos import SQUASH_MARK, Repo
-from nanogpt.hub.runs import HubRun, hub_runs
 from nanogpt.store import checkpoint, inventory, privacy
-from nanogpt.store.formats import FIRST_WITH_PRIVATE_REPO
 from nanogpt.store.record import Record
 from nanogpt.store.run import RunFolder
 
@@ -41,11 +39,11 @@ def held_by(record: Record) -> tuple[str, ...]:
 
 def exposure(remote: Remote, record: Record) -> Exposure | None:
     """`record` is the one about to be pushed."""
-    pushed = remote.record
-    if pushed is None or record.settings.share_data:
+    last = remote.last
+    if last is None or record.settings.share_data:
         return None
-    if pushed.settings.share_data or remote.format < FIRST_WITH_PRIVATE_REPO:
-        return Exposure(commit=remote.model.head, holds=held_by(pushed))
+    if last.record.settings.share_data or last.is_pushed_whole:
+        return Exposure(commit=remote.model.head, holds=held_by(last.record))
     with suppress(ValidationError):
         return Exposure.model_validate_json(remote.private.read(FILE) if remote.private else b"")
     return None
@@ -56,15 +54,16 @@ def write(exposed: Exposure, folder: Path) -> inventory.Files:
     return inventory.named(folder, [FILE])
 
 
-def unmigrated(repo: str, record: Record, format: int) -> Problem | None:
-    """A warning, if the repo was last pushed to before there were private repos."""
-    if format >= FIRST_WITH_PRIVATE_REPO or record.settings.share_data:
+def unasked_exposure(remote: Remote) -> Problem | None:
+    """A warning, if the model repo holds private files that its owner never chose to share."""
+    last = remote.last
+    if not (last and last.is_pushed_whole) or last.record.settings.share_data:
         return None
     way_out = Problem(
         "To move that to a private repo, open the run on your Space, or train it once.",
         Remedy("$until_step can end that before its first step."),
     )
-    return Exposure(commit=None, holds=held_by(record)).warning(repo, way_out)
+    return Exposure(commit=None, holds=held_by(last.record)).warning(remote.model.id, way_out)
 
 
 def tidy(run: RunFolder, remote: Remote, exposed: Exposure | None, message: str) -> Problem | None:
@@ -98,7 +97,7 @@ def squash_private(private: Repo, message: str) -> None:
 def runs_that_pin(repo: str, home: Path) -> list[str]:
     """Adapters, on this disk or in the account's repos, whose only copy of their base is a commit of `repo`."""
     here = {run.name: current.record for run in checkpoint.local_runs(home) if (current := _latest(run))}
-    there = {name: each.record for name, each in hub_runs().items() if isinstance(each, HubRun)}
+    there = {name: each.record for name, each in hub_runs().items() if isinstance(each, Remote) and each.record}
     return [
         name
         for name, record in (here | there).items()

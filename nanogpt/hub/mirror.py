@@ -12,11 +12,8 @@ from nanogpt.hub import history
 from nanogpt.hub import push as pushing
 from nanogpt.hub.choice import Diverged, require_not_behind
 from nanogpt.hub.push import CardWriter
-from nanogpt.hub.remote import Remote, checkpoint_at
-from nanogpt.hub.repos import Repo
-from nanogpt.hub.runs import account
+from nanogpt.hub.remote import Remote, account, peek
 from nanogpt.store import lock
-from nanogpt.store.checkpoint import MANIFEST
 from nanogpt.store.live import Activity, HubStatus
 from nanogpt.store.record import Record
 from nanogpt.store.run import RunFolder
@@ -44,7 +41,7 @@ def note_seen(run: RunFolder, remote: Remote) -> None:
     if record := remote.record:
         repo, is_public = remote.model.id, not remote.model.is_private
         update_status(run, repo, step=record.step, is_public=is_public, problem=None, diverged=False)
-        warning = history.unmigrated(repo, record, remote.format)
+        warning = history.unasked_exposure(remote)
         with suppress(UserError):
             if warning and repo.partition("/")[0] == account():
                 update_status(run, repo, exposure=warning, is_outdated=True)
@@ -81,8 +78,7 @@ class Mirror:
     def check(self, record: Record) -> None:
         """Raise if another machine has pushed to the repo, so that no GPU time goes into a copy that has parted."""
         try:
-            found = None if self._is_outage else Repo.look(self.repo, seconds=CHECK_SECONDS)
-            on_hub = checkpoint_at(self.repo, found.head).record if found and MANIFEST in found.files else None
+            on_hub = None if self._is_outage else peek(self.repo, CHECK_SECONDS).record
         except UserError:
             return  # the next push reports it
         require_not_behind(self.repo, record, on_hub)

@@ -1,31 +1,38 @@
 """A run on the Hub: a model repo that is safe to make public, and a private dataset repo for all that is not."""
 
 import functools
+import os
 import re
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from huggingface_hub import errors, get_token
+from huggingface_hub import errors, get_session, get_token
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
-from nanogpt.errors import Unreachable, UserError
-from nanogpt.hub.repos import MAX_COMMITS, SQUASH_MARK, Repo
+from nanogpt.errors import Remedy, Unreachable, UserError
+from nanogpt.hub.repos import LOOK_SECONDS, MAX_COMMITS, RUN_TAG, SQUASH_MARK, Repo
 from nanogpt.io.hub_client import hub, hub_errors
 from nanogpt.store import inventory, privacy
 from nanogpt.store.checkpoint import MANIFEST, OPTIMIZER, RECORD, Checkpoint, Damaged
-from nanogpt.store.formats import FORMAT
 from nanogpt.store.live import HubStatus
 from nanogpt.store.record import Record
 from nanogpt.store.run import RunFolder
+
+_THREADS = 8
 
 
 @dataclass(frozen=True)
 class Remote:
     model: Repo
-    record: Record | None = None  # the last that was pushed, as the model repo has it; None while that is empty
-    format: int = FORMAT
+    last: Checkpoint | None = None  # the record and manifest that were pushed last; None while the repo is empty
     private: Repo | None = None  # None until it is made, and for anyone but its owner
+
+    @property
+    def record(self) -> Record | None:
+        return self.last.record if self.last else None
 
     @property
     def repos(self) -> list[Repo]:
@@ -38,10 +45,53 @@ class Remote:
             return bool(checkpoint_at(self.model.id, self.model.head))
         return False
 
+    def is_of(self, run_id: str | None) -> bool:
+        return self.record is not None and self.record.id == run_id
+
     def lacks(self, current: Checkpoint) -> list[str]:
         """The titles of the parts that the run needs, and that only this disk has."""
         names = [name for repo in self.repos for name in repo.files]
         return [part.title for part in inventory.parts(current) if part.is_needed and not part.among(names)]
+
+
+def account() -> str | None:
+    """Whose repos are searched: the Space's owner, or else the token's. None without a token."""
+    if get_token() is None:
+        return None
+    with hub_errors("your account"):
+        return os.environ.get("SPACE_ID", "").partition("/")[0] or hub().whoami(cache=True)["name"]
+
+
+def hub_runs() -> dict[str, Remote | UserError]:
+    """The account's, by repo. One that cannot be read has its error in its place, so that it hides no other."""
+
+    def peek_or_error(repo: str) -> Remote | UserError:
+        try:
+            return peek(repo)
+        except Unreachable:
+            raise
+        except UserError as error:
+            return error
+
+    if not (owner := account()):
+        return {}
+    # Not by `list_models`, which retries for half a minute, and so would hold up the page in an outage.
+    with hub_errors(f"the models of {owner}"):
+        url, query = f"{hub().endpoint}/api/models", {"author": owner, "filter": RUN_TAG, "limit": "1000"}
+        reply = get_session().get(url, params=query, headers=build_hf_headers(), timeout=LOOK_SECONDS)
+        hf_raise_for_status(reply)
+        repos = sorted(model["id"] for model in reply.json())
+    with ThreadPoolExecutor(_THREADS) as pool:
+        return dict(zip(repos, pool.map(peek_or_error, repos), strict=True))
+
+
+def peek(repo: str, seconds: float = LOOK_SECONDS) -> Remote:
+    """The run at the model repo's head. Unlike `inspect`, it asks for neither earlier commits nor the private repo."""
+    model = Repo.look(repo, seconds=seconds)
+    if model is None or not {MANIFEST, RECORD} <= model.files.keys():
+        remedy = None if model else Remedy("Check the name, and $token if it is private.")
+        raise UserError(f"There is no run in {repo}.", remedy)
+    return Remote(model, checkpoint_at(repo, model.head))
 
 
 def private_repo_id(repo: str, run_id: str) -> str:
@@ -64,8 +114,7 @@ def inspect(repo: str, local: Record | None = None) -> Remote | None:
         holds = "another run" if last else f"something else ({min(others)})"
         raise UserError(f"{repo} already holds {holds}, and was left alone. Choose a new or empty repo.")
     known = last.record if last else local
-    private = look_private(repo, known) if known else None
-    return Remote(model, last.record, last.format, private) if last else Remote(model, private=private)
+    return Remote(model, last, look_private(repo, known) if known else None)
 
 
 def look_private(repo: str, record: Record) -> Repo | None:

@@ -88,7 +88,8 @@ class Repo:
 
     def read(self, name: str) -> bytes:
         """Empty if it has no such file."""
-        return read_file(self.id, self.head, name, self.kind) if name in self.files else b""
+        with tempfile.TemporaryDirectory() as folder:
+            return Path(folder, name).read_bytes() if self.download([name], Path(folder)) else b""
 
     def commit(self, add: Mapping[str, Path | bytes], delete: Iterable[str], message: str) -> None:
         """All or nothing, and refused if another commit has come since `head`."""
@@ -113,15 +114,6 @@ class Repo:
     def delete(self) -> None:
         with hub_errors(f"the deletion of {self.id}"):
             hub().delete_repo(self.id, repo_type=self.kind, missing_ok=True)
-
-
-def read_file(repo: str, revision: str | None, name: str, kind: Kind = "model") -> bytes:
-    with hub_errors(repo), tempfile.TemporaryDirectory() as folder:
-        return Path(hub().hf_hub_download(repo, name, repo_type=kind, revision=revision, local_dir=folder)).read_bytes()
-
-
-def squash_mark() -> CommitOperationAdd:
-    return CommitOperationAdd(SQUASH_MARK, SQUASH_NOTE)
 
 
 def _unwritable(repo: str, error: UserError) -> UserError:

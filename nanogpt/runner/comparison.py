@@ -1,18 +1,27 @@
 """Runs side by side: their figures, their curves, and the settings in which they differ."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import BaseModel, Field, ValidationError
 
 from nanogpt import units
 from nanogpt.data.source import FrozenModel
 from nanogpt.errors import Problem, UserError
 from nanogpt.hub import catalog
 from nanogpt.hub.catalog import Entry, Summary
-from nanogpt.store.metrics import History, Point
-from nanogpt.store.record import Record, bits_per_byte
+from nanogpt.store.metrics import MAX_CHARTED, History, Point
+from nanogpt.store.record import Count, Record, bits_per_byte
 
 LIST_HEADER = ("Run", "State", "Step", "Bits per byte", "Time", "Where")
+
+
+class _Results(BaseModel):
+    """Of a repo's results.json, which may come from anyone."""
+
+    history: dict[str, list[tuple[Count, Annotated[float, Field(ge=-MAX_CHARTED, le=MAX_CHARTED)]]]]
 
 
 class Compared(Summary):
@@ -69,10 +78,12 @@ def _validation_text(record: Record) -> tuple[object, ...]:
 
 
 def _curves(entry: Entry, record: Record) -> dict[str, list[Point]]:
+    losses: Mapping[str, Sequence[tuple[int, float]]] = {}
     if entry.folder:
         losses = History(entry.folder.metrics).refresh().curves
-    else:
-        losses = entry.remote.curves() if entry.remote else {}
+    elif entry.remote:
+        with suppress(ValidationError):  # the repo has lost them
+            losses = _Results.model_validate_json(entry.remote.model.read("results.json")).history
     scale = record.data.bytes_per_token
     return {
         kind: [Point(step, round(bits_per_byte(loss, scale), 4)) for step, loss in losses.get(kind, ())]

@@ -126,7 +126,7 @@ def _own_repos(entry: Entry, home: Path) -> tuple[Repo, ...]:
     remote = inspect(repo)
     if remote is None and mirror.has_token():  # as after a deletion that was killed
         return tuple(filter(None, [look_private(repo, entry.record)]))
-    if not (remote and remote.record and remote.record.id == entry.record.id):
+    if not (remote and remote.is_of(entry.record.id)):
         raise UserError(
             f"The Hub does not show {name} in {repo}, so nothing was deleted. Delete it from this disk alone."
         )

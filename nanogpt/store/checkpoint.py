@@ -16,7 +16,7 @@ from nanogpt.data.source import digest
 from nanogpt.errors import Remedy, UserError
 from nanogpt.io.files import atomic_write
 from nanogpt.model.spec import ADAPTER_CONFIG, ADAPTER_WEIGHTS, SPECS, WEIGHTS, ModelSpec, spec_for
-from nanogpt.store.formats import FORMAT, upgraded
+from nanogpt.store.formats import FORMAT, is_pushed_whole, upgraded
 from nanogpt.store.record import Record
 from nanogpt.store.run import RunFolder, home
 
@@ -48,7 +48,7 @@ class Checkpoint:
     record: Record
     digests: dict[str, str]
     trained_at: float | None = None  # Unix time of its last step. Version 0.1 stored none.
-    format: int = FORMAT
+    is_pushed_whole: bool = False  # a model repo that holds it holds the run's private files too
 
     @classmethod
     def read(cls, folder: Path) -> "Checkpoint":
@@ -65,7 +65,8 @@ class Checkpoint:
                 raise ValueError(f"{RECORD} has changed")
             record = Record.model_validate(upgraded(from_json((folder / RECORD).read_bytes()), manifest["format"]))
             when = manifest.get("trained_at")
-            found = cls(folder, record, digests, when if when and 0 < when < _LATEST_TIME else None, manifest["format"])
+            trained_at = when if when and 0 < when < _LATEST_TIME else None
+            found = cls(folder, record, digests, trained_at, is_pushed_whole(manifest["format"]))
             if not set(found.model_files) <= digests.keys() <= set(_all_files(found.model_files)):
                 raise ValueError(f"{MANIFEST} lists the wrong files")
             return found

@@ -3,7 +3,11 @@
 from typing import Any
 
 FORMAT = 3  # the one that is written
-FIRST_WITH_PRIVATE_REPO = 3  # before it, a run's model repo held the user's data, paths and log too
+
+
+def is_pushed_whole(format: int) -> bool:
+    """Whether a model repo in this format got the user's data, paths and log too, for lack of a private repo."""
+    return format < 3
 
 
 def upgraded(record: dict[str, Any], format: int) -> dict[str, Any]:

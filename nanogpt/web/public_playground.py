@@ -14,8 +14,7 @@ from nanogpt.api import Run
 from nanogpt.data.source import FrozenModel
 from nanogpt.errors import UserError, explain
 from nanogpt.hub import catalog
-from nanogpt.hub import runs as hub_runs
-from nanogpt.hub.runs import HubRun
+from nanogpt.hub.remote import Remote, hub_runs
 from nanogpt.io.hub_client import hub, hub_errors
 from nanogpt.store import checkpoint
 from nanogpt.store.live import StatusFile
@@ -60,7 +59,7 @@ class PublicPlayground:
             remotes = _remotes() if access.is_space() else []
             _remove_marks(remotes)
             self._choose(choice)
-            self.has_repo, self.problem = any(remote.record.id == choice.run_id for remote in remotes), None
+            self.has_repo, self.problem = any(remote.is_of(choice.run_id) for remote in remotes), None
 
     def close(self) -> None:
         self._choose(Choice())
@@ -85,15 +84,15 @@ class PublicPlayground:
                 return
             try:
                 remotes, wanted = _remotes(), None
-                marked = next((remote for remote in remotes if _mark() in remote.files), None)
+                marked = next((remote for remote in remotes if _mark() in remote.model.files), None)
                 if marked and self._choice.read() is None:
                     with self._working():
-                        wanted = _choice_of(Run(catalog.open_run(marked.repo).name))
+                        wanted = _choice_of(Run(catalog.open_run(marked.model.id).name))
                 _remove_marks(remotes)
                 if wanted and self._choice.read() is None:
                     self._choose(wanted)
                 choice = self._choice.read() or Choice()
-                self.has_repo, self.problem = any(remote.record.id == choice.run_id for remote in remotes), None
+                self.has_repo, self.problem = any(remote.is_of(choice.run_id) for remote in remotes), None
             except (UserError, OSError) as error:
                 self.problem = explain(error)
                 self._sync_in(RETRY_SECONDS)
@@ -105,7 +104,7 @@ class PublicPlayground:
             if not (access.is_space() and (choice := self._choice.read())):
                 return
             _remove_marks(remotes := _remotes())
-            if repo := next((remote.repo for remote in remotes if remote.record.id == choice.run_id), None):
+            if repo := next((remote.model.id for remote in remotes if remote.is_of(choice.run_id)), None):
                 text = b"The Space that this file is named after removes it at launch, and opens this model again.\n"
                 with hub_errors(repo):
                     options = {"path_in_repo": _mark(), "repo_id": repo, "commit_message": "Keep the playground open"}
@@ -128,13 +127,13 @@ def _mark() -> str:
     return f"reopen-playground/{os.environ['SPACE_ID']}"
 
 
-def _remotes() -> list[HubRun]:
-    return [remote for remote in hub_runs.hub_runs().values() if isinstance(remote, HubRun)]
+def _remotes() -> list[Remote]:
+    return [remote for remote in hub_runs().values() if isinstance(remote, Remote)]
 
 
-def _remove_marks(remotes: list[HubRun]) -> None:
+def _remove_marks(remotes: list[Remote]) -> None:
     """Version 0.2 left its mark under playground/, even if it was closed in an outage. That one opens nothing."""
     for remote in remotes:
-        for mark in remote.files & {_mark(), _mark().removeprefix("reopen-")}:
-            with hub_errors(remote.repo):
-                hub().delete_file(mark, remote.repo, commit_message="Remove the playground's mark")
+        for mark in remote.model.files.keys() & {_mark(), _mark().removeprefix("reopen-")}:
+            with hub_errors(remote.model.id):
+                hub().delete_file(mark, remote.model.id, commit_message="Remove the playground's mark")

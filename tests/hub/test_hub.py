@@ -9,7 +9,7 @@ from markdown_it import MarkdownIt
 from nanogpt.backends.local import Backend
 from nanogpt.hub import mirror
 from nanogpt.hub import repos as store
-from nanogpt.hub.runs import runs_of
+from nanogpt.hub.remote import hub_runs
 from nanogpt.store.run import RunFolder
 from nanogpt.store.status import status
 from nanogpt.train.chunk import run_chunk
@@ -145,7 +145,7 @@ def test_the_model_card_is_true_and_keeps_text_as_text(hub, token):
     files = hub.model(REPO).files
     card = ModelCard(files["README.md"].decode())
     assert (card.data.library_name, card.data.pipeline_tag) == ("transformers", "text-generation")
-    assert card.data.datasets == ["HuggingFaceFW/fineweb-edu"] and runs_of("owner") == [REPO]
+    assert card.data.datasets == ["HuggingFaceFW/fineweb-edu"] and list(hub_runs()) == [REPO]
     html = MarkdownIt().render(card.text)
     assert "<script>" not in html and "<h1>Owned" not in html and "&lt;script&gt;" in html
     assert all(text in html for text in ("odc-by", f"{record.val_bits_per_byte:.3f}", "--hub owner/run"))

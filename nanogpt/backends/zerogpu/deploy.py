@@ -13,7 +13,7 @@ from nanogpt.config.files import SPACE_VARIABLE, from_variables, inherited
 from nanogpt.config.settings import REPO_ID, SAMPLE
 from nanogpt.data.resolve import is_on_hub
 from nanogpt.errors import Unreachable, UserError
-from nanogpt.hub.repos import squash_mark
+from nanogpt.hub.repos import SQUASH_MARK, SQUASH_NOTE, Repo
 from nanogpt.io.hub_client import hub, hub_errors, page_of
 from nanogpt.model.spec import new_settings
 from nanogpt.store.run import DEFAULT_NAME, RunFolder
@@ -121,10 +121,8 @@ class Deployment:
 
     def apply(self, *, store_token: bool) -> str:
         self._get_hardware()
-        with hub_errors(self.model_repo):
-            if not hub().repo_exists(self.model_repo):
-                hub().create_repo(self.model_repo, private=True)
-                hub().create_commit(self.model_repo, [squash_mark()], commit_message="Create the run's repo")
+        if Repo.look(self.model_repo) is None:
+            Repo.create(self.model_repo).commit({SQUASH_MARK: SQUASH_NOTE}, [], "Create the run's repo")
         with hub_errors(f"the Space {self.space}"):
             for key in self.stale_variables:  # before SPACE_VARIABLE, which is set last, vouches for what is left
                 hub().delete_space_variable(self.space, key)
