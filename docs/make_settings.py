@@ -11,11 +11,18 @@ from nanogpt.train.estimates import count_parameters
 
 INTRODUCTION = """# Settings
 
-<!-- Written by make_settings.py. Edit nanogpt/config/settings.py, then run that. -->
+<!-- Written by make_settings.py from the settings' descriptions in the code. Edit those, then run that script. -->
 
-A new run starts from a preset. Then come `--config FILE` (TOML or JSON), `--set KEY=VALUE` and the flags; the
-later wins. On the page, they go under New run, Other settings. In a file, tables such as `[model]` only group
-keys. `none` clears an optional setting.
+You need no setting to begin: a new run starts from a preset and adapts it to your data. To change one:
+
+| where | how |
+| --- | --- |
+| The page | Type `KEY=VALUE` lines under **New run**, **Other settings**. |
+| The terminal | `--config FILE` (TOML or JSON), `--set KEY=VALUE`, or a flag such as `--steps`. A flag overrides \
+`--set`, which overrides the file. |
+| Python | A keyword of `Run.train`. |
+
+The value `none` clears an optional setting. In a file, tables such as `[model]` only group keys for the reader:
 
 ```toml
 preset = "tiny"
@@ -26,30 +33,31 @@ steps = 50
 depth = 3
 ```
 
-A run stores all its settings, derived ones too. On resuming, those marked *free* may change, and `steps`,
-`epochs` or `budget` may be raised. Any other difference is refused by name. Of the three lengths, `steps`
-overrides `epochs`, which overrides `budget`. A finished run can also be
-[trained more](training-more.md).
+If you give more than one length, `steps` overrides `epochs`, and `epochs` overrides `budget`.
+
+A run stores all its settings, including those that were chosen for it. When you resume it, you may change the
+settings marked *free* below, and raise `steps`, `epochs` or `budget`. Any other change is refused, and the error names
+the setting. A finished run can also be [trained more](training-more.md).
 """
 
 DEFAULTS = """## Defaults that follow the data
 
-Each applies to a new run, and only if you did not set it. `nanogpt plan --data FILE` shows the outcome.
+These rules apply to a new run, for each setting that you leave out. `nanogpt plan --data FILE` shows the result.
+Conversations have [rules of their own](assistant.md#defaults).
 
 | setting | rule |
 | --- | --- |
-| `preset` | `tiny` on a CPU and `small` on a GPU; with a budget, the largest of `tiny` to `large` that it can train \
-on 10 tokens a parameter. It is then lowered until the data has a token for each parameter, unless you set a size \
-such as `width` or `heads`. |
-| length | The preset's steps, or the budget, but at most 4 passes over text, and [3 to 16](assistant.md#defaults) \
-over conversations. A budget that you gave still holds: the run then has \
-both `budget` and `epochs`, and ends with the first. |
-| `batch_size` | The preset's, or [16](performance.md#the-ladder) if a budget chose `tiny` and the data has 500,000 \
-tokens. It is lowered until those passes take 50 steps, or until a step fits in the text. |
-| `eval_every` | For a run that repeats its data: 20 times in all and at least once a pass, but 5 or more steps \
-apart, and more rarely if the weights are slow to save. |
-| `ngram_rows`, `ngram_lr` | A run that may repeat its data gets [no tables](ngram.md#small-data), or when \
-fine-tuning leaves them as they are. |
+| `preset` | `tiny` on a CPU and `small` on a GPU. With a budget, it is the largest of `tiny` to `large` that the \
+budget can train on 10 tokens for each parameter. A smaller preset is taken if the data has fewer tokens than the \
+model has parameters, unless you set a size such as `width` or `heads`. |
+| length | The preset's steps, or your budget. On ZeroGPU, a `small` run or a fine-tune gets a budget of 4 minutes. \
+Unless you set `steps` or `epochs`, a run ends after at most 4 passes over its text, even if budget is left. |
+| `batch_size` | The preset's, or [16](performance.md#the-ladder) if a budget chose `tiny` and the data has at least \
+500,000 tokens. For little text it is lowered, so that one step fits in the text and 4 passes take at least 50 steps. |
+| `eval_every` | A run that repeats its data may be at its best early, so it validates about 20 times, and at least \
+once in each pass. Validations are at least 5 steps apart, and further apart if the weights are slow to save. |
+| `ngram_rows`, `ngram_lr` | A run that may repeat its data gets [no n-gram tables](ngram.md#small-data). If it \
+fine-tunes a model that has tables, it does not train them. |
 """
 
 
@@ -61,7 +69,7 @@ def page() -> str:
         shape = f"{s.depth} × {s.width} | {s.context:,} | {s.vocab_size:,} | {units.count(count_parameters(s))}"
         lines.append(f"| `{name}` | {shape} | {s.tokens_per_step:,} | {s.steps:,} | {s.optimizer}, {s.lr:g} |")
     lines += [
-        "\n`classic` and `gpt2` are GPT-2 with nanoGPT's recipe.\n",
+        "\nThe last column includes the peak learning rate. `classic` and `gpt2` are GPT-2 with nanoGPT's recipe.\n",
         DEFAULTS,
         "## All settings\n\n| setting | in `tiny` | free | meaning |\n| --- | --- | --- | --- |",
     ]

@@ -38,90 +38,90 @@ class Settings(BaseModel):
     preset: str = setting("tiny", "The preset that the other settings start from.")
     init_from: str | None = setting(None, "A run, a folder or a Hub model to fine-tune.")
     lora_rank: int = setting(
-        0, "Rank of a LoRA adapter on `init_from`; 0 trains every weight. Chosen unless set.", ge=0, le=1024
+        0, "Rank of the LoRA adapter on `init_from`; 0 trains every weight. Automatic unless set.", ge=0, le=1024
     )
     architecture: Literal["nanochat", "ngram", "gpt2", "pretrained"] = setting(
-        "nanochat", "Our own GPT, that with n-gram memory, classic GPT-2, or whatever `init_from` holds."
+        "nanochat", "`nanochat` (our GPT), `ngram` (ours with n-gram memory), `gpt2`, or `pretrained` (`init_from`)."
     )
-    depth: int = setting(2, "Transformer blocks.", ge=1, le=256)
+    depth: int = setting(2, "Number of transformer blocks.", ge=1, le=256)
     width: int = setting(128, "Size of the residual stream.", ge=2, le=32_768)
-    heads: int = setting(1, "Attention heads.", ge=1)
-    kv_heads: int = setting(1, "Key-value heads. Follows `heads` unless set.", ge=1)
-    mlp_width: int = setting(256, "Hidden size of the MLP. Four times `width` (two in `tiny`) unless set.", ge=1)
+    heads: int = setting(1, "Number of attention heads.", ge=1)
+    kv_heads: int = setting(1, "Number of key-value heads. Equal to `heads` unless set.", ge=1)
+    mlp_width: int = setting(256, "Hidden size of the MLP. 4 × `width` (2 × in `tiny`) unless set.", ge=1)
     context: int = setting(256, "Tokens that the model sees at once.", ge=2, le=2**20)
     vocab_size: int = setting(4096, "Tokens in the vocabulary, end-of-text included.", ge=257, le=2**20)
-    ngram_rows: int | None = setting(None, "Rows of `ngram`'s tables; 0 is none. Derived unless set.", ge=0, le=2**24)
+    ngram_rows: int | None = setting(None, "Rows in the n-gram tables. Automatic unless set.", ge=0, le=2**24)
     dropout: float = setting(0.0, "Dropout on attention weights and on each block's outputs.", ge=0, lt=1)
 
     # Data
     data: str = setting(FINEWEB_EDU, "A file, folder, glob, Hub dataset `OWNER/NAME[:CONFIG]`, or `sample`.")
-    val_data: str | None = setting(None, "A source to validate on, instead of a share of `data`.")
+    val_data: str | None = setting(None, "Data to validate on, instead of a held-out share of `data`.")
     split: str | None = setting(None, "The split of a Hub dataset to train on. `train` unless set.")
-    text_column: str | None = setting(None, "The column or key that holds the text. Found when obvious.")
-    prompt_column: str | None = setting(None, "The column of prompts, or of whole lists of messages. Found when usual.")
-    response_column: str | None = setting(None, "The column of the assistant's responses. Found when usual.")
-    system_column: str | None = setting(None, "The column of system prompts. Found when usual.")
+    text_column: str | None = setting(None, "The column or key that holds the text. Detected unless set.")
+    prompt_column: str | None = setting(None, "The column of prompts, or of message lists. Detected by its name.")
+    response_column: str | None = setting(None, "The column of the assistant's answers. Detected by its name.")
+    system_column: str | None = setting(None, "The column of system prompts. Detected by its name.")
     system_prompt: str | None = setting(
         None,
-        "The system prompt of conversations that have none. Found if every row has the same.",
+        "The system prompt for conversations that have none. Taken from the data if all rows share one.",
         max_length=MAX_SYSTEM_PROMPT,
     )
-    sheet: str | None = setting(None, "The sheet of a workbook to read. Found if only one could be meant.")
+    sheet: str | None = setting(None, "The sheet of a workbook to read. Needed only if several could be meant.")
     encoding: str | None = setting(None, "The encoding of text files, if not UTF-8, UTF-16 or Windows-1252.")
-    val_share: float = setting(0.05, "Share held out. Of under 1,000 conversations, none unless set.", gt=0, le=0.5)
-    tokenizer: str = setting("gpt2", "`gpt2` (its first ranks), `bpe` (trained), `bytes`, or a Hub model.")
+    val_share: float = setting(0.05, "Share held out. For under 1,000 conversations, only if set.", gt=0, le=0.5)
+    tokenizer: str = setting("gpt2", "`gpt2`, `bpe` (trained on your data), `bytes`, a Hub model or a folder.")
     seed: int = setting(0, "Seeds the initial weights, the order of the data and dropout.", ge=0, lt=2**31)
 
     # Length
     steps: int | None = setting(None, "Steps in the whole run. May be raised later.", ge=1, le=MAX_STEPS)
     epochs: float | None = setting(None, "Length in passes over the data, instead of `steps`.", gt=0)
-    epoch_steps: int | None = setting(None, "The most steps that count as one epoch.", ge=1)
+    epoch_steps: int | None = setting(None, "Caps the number of steps that count as one epoch.", ge=1)
     budget: Seconds | None = setting(
-        None, "Device time, such as `5m`, instead of `steps`. Little data ends sooner.", ge=1
+        None, "Length in device time, such as `5m`, instead of `steps`. A run on little data may end sooner.", ge=1
     )
-    open_ended: bool | None = setting(None, "No length: the rate stays level, and the model is an average of weights.")
-    batch_size: int = setting(8, "Sequences in a step, over all processes.", ge=1, le=2**20)
+    open_ended: bool | None = setting(None, "Train with no last step, at a constant rate, and average the weights.")
+    batch_size: int = setting(8, "Sequences in one step, summed over all processes.", ge=1, le=2**20)
 
     # Optimizer
-    optimizer: Literal["muon", "adamuon", "adamw"] = setting("muon", "What updates the block matrices.")
-    lr: float = setting(0.02, "Peak rate of the block matrices. Derived unless set.", ge=0)
-    embedding_lr: float = setting(0.4, "Peak AdamW rate of the embedding. Derived unless set.", ge=0)
-    head_lr: float = setting(0.01, "Peak AdamW rate of the head and of vectors. Derived unless set.", ge=0)
-    ngram_lr: float | None = setting(None, "Peak RMSprop rate of `ngram`'s tables. Derived unless set.", ge=0)
+    optimizer: Literal["muon", "adamuon", "adamw"] = setting("muon", "`muon`, `adamuon` or `adamw`, for the blocks.")
+    lr: float = setting(0.02, "Peak learning rate of the blocks' matrices. Automatic unless set.", ge=0)
+    embedding_lr: float = setting(0.4, "Peak learning rate of the embedding. Automatic unless set.", ge=0)
+    head_lr: float = setting(0.01, "Peak learning rate of the head, biases and norms. Automatic unless set.", ge=0)
+    ngram_lr: float | None = setting(None, "Peak learning rate of the n-gram tables. Automatic unless set.", ge=0)
     momentum: float = setting(0.9, "Momentum of Muon and AdaMuon.", ge=0, lt=1)
     beta1: float = setting(0.7, "AdamW's first beta.", ge=0, lt=1)
     beta2: float = setting(0.99, "AdamW's second beta.", ge=0, lt=1)
-    weight_decay: float = setting(0.1, "Decoupled decay of matrices; with Muon, of the blocks' alone.", ge=0)
+    weight_decay: float = setting(0.1, "Weight decay of matrices. With Muon, only those in the blocks.", ge=0)
     clip: float = setting(1.0, "Largest gradient norm. 0 turns clipping off.", ge=0)
-    schedule: Literal["linear", "cosine", "constant"] = setting("linear", "How the rate falls.")
-    warmup_steps: int = setting(0, "Steps over which the rate rises.", ge=0)
-    decay_share: float = setting(0.5, "Last share of the run in which `linear` falls.", gt=0, le=1)
-    lr_floor: float = setting(0.05, "The last rate, as a share of the peak.", ge=0, le=1)
+    schedule: Literal["linear", "cosine", "constant"] = setting("linear", "`linear`, `cosine` or `constant` rate.")
+    warmup_steps: int = setting(0, "Steps over which the learning rate rises to its peak.", ge=0)
+    decay_share: float = setting(0.5, "The final share of the run, over which a `linear` rate falls.", gt=0, le=1)
+    lr_floor: float = setting(0.05, "The final learning rate, as a share of the peak.", ge=0, le=1)
 
     # Validation and records
-    eval_every: int = setting(0, "Steps between validations. 0: at chunk ends. Set for little data.", free=True, ge=0)
-    eval_batches: int = setting(4, "Batches that a validation reads, at most.", ge=1)
-    patience: int = setting(0, "Stop after this many validations with no new best. 0: never.", free=True, ge=0)
-    keep_every: int = setting(0, "Steps between milestone checkpoints. 0: none.", free=True, ge=0)
-    sample_every: int = setting(0, "Steps between samples. 0: at each chunk's end.", free=True, ge=0)
+    eval_every: int = setting(0, "Steps between validations. With 0, it validates after each chunk.", free=True, ge=0)
+    eval_batches: int = setting(4, "The most batches that one validation during training reads.", ge=1)
+    patience: int = setting(0, "Stop after this many validations with no new best. 0 is off.", free=True, ge=0)
+    keep_every: int = setting(0, "Steps between checkpoints that are kept for good. 0 keeps none.", free=True, ge=0)
+    sample_every: int = setting(0, "Steps between text samples. With 0, one after each chunk.", free=True, ge=0)
     sample_prompt: str = setting(
         "The",
-        "The prompt of those samples. For conversations, one of their questions unless set.",
+        "The prompt for text samples. For conversations, the shortest validation question unless set.",
         free=True,
         max_length=1000,
     )
     tensorboard: bool = setting(False, "Also write the metrics for TensorBoard.", free=True)
-    hub: str | None = setting(None, "The Hub repo `OWNER/NAME` that mirrors the run.", free=True)
-    share_data: bool = setting(False, "Keep uploads, samples and paths in the model repo, not apart.", free=True)
+    hub: str | None = setting(None, "The Hub repo `OWNER/NAME` that the run is saved to.", free=True)
+    share_data: bool = setting(False, "Put your uploads, samples and paths in the model repo.", free=True)
 
     # Hardware
     device: str = setting("auto", "`auto`, `cpu`, `cuda`, `cuda:1`, `mps` or `xpu`.", free=True)
-    dtype: Literal["auto"] | Precision = setting("auto", "`auto` is the device's best.", free=True)
-    micro_batch: int | None = setting(None, "Sequences at once on a device. Fitted unless set.", free=True, ge=1)
-    compile: bool | None = setting(None, "Unless set, on when the run is long enough to repay it.", free=True)
-    compile_mode: CompileMode = setting("default", "`max-autotune` searches kernels: slower to compile.", free=True)
+    dtype: Literal["auto"] | Precision = setting("auto", "`auto`, `fp32`, `bf16` or `fp16`.", free=True)
+    micro_batch: int | None = setting(None, "Sequences in one forward pass. Fits memory unless set.", free=True, ge=1)
+    compile: bool | None = setting(None, "Use `torch.compile`. Unless set, it is on if that saves time.", free=True)
+    compile_mode: CompileMode = setting("default", "`max-autotune` compiles longer, to tune kernels.", free=True)
     fp8: bool = setting(False, "Multiply the MLP and output matrices in fp8, through torchao.", free=True)
-    deterministic: bool = setting(False, "Bit-exact results on a GPU too, at some speed.", free=True)
+    deterministic: bool = setting(False, "Make GPU results exactly repeatable, at some cost in speed.", free=True)
 
     @property
     def tokens_per_step(self) -> int:
