@@ -20,7 +20,7 @@ from nanogpt.config.settings import DeviceKind, Overrides
 from nanogpt.errors import UserError
 from nanogpt.runner.request import TrainRequest
 from nanogpt.runner.training import train
-from nanogpt.store.live import ChunkReport, Phase
+from nanogpt.store.live import ChunkReport, Section
 from nanogpt.store.run import RunFolder
 from nanogpt.train import allocator, hardware
 from nanogpt.train.chunk import run_chunk
@@ -30,7 +30,7 @@ from nanogpt_benchmarks.drafts import full_size_draft, save_draft
 from nanogpt_benchmarks.models import BenchConfig
 
 T = TypeVar("T")
-PHASES: tuple[Phase, ...] = get_args(Phase)
+PHASES: tuple[Section, ...] = get_args(Section)
 
 
 def in_new_process(function: Callable[..., T], *arguments: Any) -> T:

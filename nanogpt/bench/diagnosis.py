@@ -16,7 +16,7 @@ from nanogpt.config.settings import DeviceKind, Settings
 from nanogpt.data.source import FrozenModel
 from nanogpt.errors import redact
 from nanogpt.io.terminal import table
-from nanogpt.store.live import Phase
+from nanogpt.store.live import Section
 from nanogpt.store.record import Execution
 from nanogpt.train import estimates
 
@@ -28,7 +28,7 @@ class ChunkResult(FrozenModel):
     execution: Execution | None  # None, like the speeds, if the chunk saved nothing
     steps: int
     losses: list[float]  # of its first steps
-    seconds: dict[Phase, float]
+    seconds: dict[Section, float]
     step_seconds: float | None
     tokens_per_second: float | None
     mfu: float | None  # against the matrix multiplication measured on this device
@@ -111,7 +111,7 @@ def _figures(chunk: ChunkResult) -> dict[str, str]:
             chunk.execution.peak_flops / 1e12 if chunk.execution else None, "{:.3g}".format
         ),
         "peak memory so far": shown(chunk.peak_memory, units.size),
-    } | {f"seconds in {phase}": shown(chunk.seconds.get(phase), "{:.2f}".format) for phase in get_args(Phase)}
+    } | {f"seconds in {section}": shown(chunk.seconds.get(section), "{:.2f}".format) for section in get_args(Section)}
 
 
 def _loss_difference(chunks: Mapping[str, ChunkResult]) -> float | None:

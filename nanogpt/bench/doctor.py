@@ -130,8 +130,8 @@ class Doctor:
         if self._is_stopped:
             raise UserError("The check was stopped.")
         if held and not (report and report.ended):
-            phase = report.phase if report else "start-up"
-            raise UserError(f"The {name} chunk's worker was killed after {units.duration(held)}, in its {phase} phase.")
+            section = report.section if report else "start-up"
+            raise UserError(f"The {name} chunk's worker was killed after {units.duration(held)}, in its {section} section.")
         if ending.state != "paused" or not current.record.step:
             raise UserError(f"The {name} chunk did not train. {ending.message}")
         return current.record

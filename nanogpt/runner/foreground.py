@@ -40,7 +40,7 @@ def train_in_foreground(request: TrainRequest, controls: Controls, monitor: Moni
         """Interrupts at once if there are no steps to save, or on the second signal."""
         received.append(number)
         report = request.run.live.running_chunk()
-        has_steps = in_chunk and report is not None and report.phase not in ("restore", "compile")
+        has_steps = in_chunk and report is not None and report.section not in ("restore", "compile")
         if world.size == 1 and (len(received) > 1 or not has_steps):
             raise KeyboardInterrupt
         request.run.live.request_stop()

@@ -18,9 +18,9 @@ from nanogpt.io.files import atomic_write
 from nanogpt.store.record import Count, Seconds
 
 State = Literal["new", "running", "paused", "out_of_quota", "finished", "failed"]
-Phase = Literal["restore", "compile", "steps", "validate", "save"]
+Section = Literal["restore", "compile", "steps", "validate", "save"]
 
-_PHASE_LABELS: dict[Phase, str] = {
+_SECTION_LABELS: dict[Section, str] = {
     "restore": "Loading the checkpoint",
     "compile": "Compiling, which can take a minute the first time",
     "steps": "Training",
@@ -102,9 +102,9 @@ class ChunkReport(FrozenModel):
 
     id: str
     began: Seconds  # time.monotonic()
-    phase: Phase = "restore"
+    section: Section = "restore"
     ended: bool = False
-    seconds: dict[Phase, float] = {}
+    seconds: dict[Section, float] = {}
     notices: tuple[Told, ...] = ()
     failure: Told | None = None
     fell_back_to_eager: bool = False
@@ -189,7 +189,7 @@ class LiveStatus:
     def describe(self) -> str:
         """What a running run is busy with."""
         if report := self.running_chunk():
-            return _PHASE_LABELS[report.phase]
+            return _SECTION_LABELS[report.section]
         activity = self.activity.read()
         return activity.message if activity else "Starting"
 

@@ -108,7 +108,7 @@ def run_chunk(request: ChunkRequest, world: World = SINGLE_PROCESS, forked_at: f
             raise UserError(failure) from error
     if not forked_at:
         allocator.give_back_freed_memory()
-    clock.enter(clock.report.phase)
+    clock.enter(clock.report.section)
     return clock.update(ended=True, failure=failure)
 
 
@@ -130,7 +130,7 @@ def _train_with_fallbacks(request: ChunkRequest, world: World, clock: Clock) -> 
         try:
             return train_loop(replace(request, steps=end - last.record.step), last, device, world, clock)
         except Exception as error:
-            compiling = execution.compile and clock.report.phase == "compile"
+            compiling = execution.compile and clock.report.section == "compile"
             if compiling and request.run.live.stop_requested():
                 return None  # Stop, or a Ctrl-C that reached the C++ compiler too: the compiler is not at fault
             if not (fallback := executions.fall_back(execution, error, compiling=compiling)):

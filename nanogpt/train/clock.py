@@ -1,10 +1,10 @@
-"""Times a chunk: the seconds in each phase, the speed of steps, and how many more fit before the deadline."""
+"""Times a chunk: the seconds in each section, the speed of steps, and how many more fit before the deadline."""
 
 import math
 import time
 from collections import defaultdict
 
-from nanogpt.store.live import ChunkReport, Phase
+from nanogpt.store.live import ChunkReport, Section
 from nanogpt.store.record import Pace, Record
 from nanogpt.train import estimates
 from nanogpt.train.request import ChunkRequest
@@ -26,7 +26,7 @@ class Clock:
     def __init__(self, request: ChunkRequest, began: float, *, reports: bool) -> None:
         self.request, self._reports = request, reports
         self.report = ChunkReport(id=request.id, began=began)
-        self._phases: dict[Phase, float] = defaultdict(float)
+        self._sections: dict[Section, float] = defaultdict(float)
         self._since = began
         self.steps, self.step_seconds = 0, 0.0  # those that were timed
         self._first_step: float | None = None
@@ -38,7 +38,7 @@ class Clock:
         return time.monotonic() - self.report.began
 
     def update(self, **changes: object) -> ChunkReport:
-        self.report = self.report.model_copy(update=changes | {"seconds": dict(self._phases)})
+        self.report = self.report.model_copy(update=changes | {"seconds": dict(self._sections)})
         if self._reports:
             self.request.run.live.report.write(self.report)
         return self.report
@@ -50,12 +50,12 @@ class Clock:
     def notice(self, text: str) -> None:
         self.update(notices=(*self.report.notices, text))
 
-    def enter(self, phase: Phase) -> None:
+    def enter(self, section: Section) -> None:
         now = time.monotonic()
-        self._phases[self.report.phase] += now - self._since
+        self._sections[self.report.section] += now - self._since
         self._since = now
-        if phase != self.report.phase:
-            self.update(phase=phase)
+        if section != self.report.section:
+            self.update(section=section)
 
     def count(self, steps: int) -> float:
         """Record the steps taken since `enter`, and return the seconds that each took.
@@ -64,18 +64,18 @@ class Clock:
         """
         seconds, is_first, self._steps_ended = time.monotonic() - self._since, not self._steps_ended, self.elapsed
         if is_first:
-            self._first_step = None if self.report.phase == "compile" else seconds
-        elif self.report.phase != "compile":
+            self._first_step = None if self.report.section == "compile" else seconds
+        elif self.report.section != "compile":
             if not self.steps:
                 self._steps_began = self._steps_ended - seconds
-                compiled_step = min(self._phases["compile"], seconds / steps)  # the compile phase ended with one step
-                self._phases["compile"] -= compiled_step
-                self._phases["steps"] += compiled_step
+                compiled_step = min(self._sections["compile"], seconds / steps)  # the compile section ended with one step
+                self._sections["compile"] -= compiled_step
+                self._sections["steps"] += compiled_step
             self.steps, self.step_seconds = self.steps + steps, self.step_seconds + seconds
         return seconds / steps
 
-    def spent(self, phase: Phase) -> float:
-        return self._phases[phase]
+    def spent(self, section: Section) -> float:
+        return self._sections[section]
 
     def step_time(self, record: Record) -> float | None:
         """The seconds that a step takes, validations and samples on the way included."""
@@ -95,5 +95,5 @@ class Clock:
     def pace(self, record: Record) -> Pace | None:
         if (step := self.step_time(record)) is None:
             return None
-        opening = self._phases["restore"] + min(self._phases["compile"], _ENOUGH_SECONDS)
+        opening = self._sections["restore"] + min(self._sections["compile"], _ENOUGH_SECONDS)
         return Pace(step=step, opening=opening, closing=self.elapsed - self._steps_ended)

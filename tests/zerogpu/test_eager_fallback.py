@@ -13,7 +13,7 @@ from tests.runs import latest, trained
 
 
 def killed(request):
-    request.run.live.report.write(ChunkReport(id=request.id, began=0, phase="compile"))
+    request.run.live.report.write(ChunkReport(id=request.id, began=0, section="compile"))
     raise RuntimeError("GPU task aborted")
 
 

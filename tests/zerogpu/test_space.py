@@ -170,7 +170,7 @@ def test_stop_ends_a_compile_and_its_worker_and_a_killed_or_failed_compile_goes_
 
     def compiling():
         last, job = run.live.report.read(), space.client().submit(10, None, api_name="/train")
-        wait_until(lambda: (report := run.live.report.read()) and report != last and report.phase == "compile")
+        wait_until(lambda: (report := run.live.report.read()) and report != last and report.section == "compile")
         return job
 
     job = compiling()
@@ -233,7 +233,7 @@ def test_no_fault_loses_or_repeats_a_step(launch, hub, home, token, request):
 
     def at_phase(*phases):
         last = run.live.report.read()
-        while not ((now := run.live.report.read()) and now != last and not now.ended and now.phase in phases):
+        while not ((now := run.live.report.read()) and now != last and not now.ended and now.section in phases):
             assert time.monotonic() < deadline, run.log_tail(2000)
             time.sleep(0.001)
 

@@ -129,7 +129,7 @@ def _explain_death(report: ChunkReport, error: SchedulerError, booked: Booking, 
     notice = f"The GPU worker was killed after {units.duration(held)}. Its steps will be taken again."
     # Running out of the day's last few seconds says nothing about the compiler.
     ran_out = booked.is_cut and held >= booked.seconds - 1 and booked.seconds < booking.COMPILE_ALLOWANCE / 2
-    if blames_compiler := report.phase == "compile" and not ran_out:
+    if blames_compiler := report.section == "compile" and not ran_out:
         notice += " It was compiling, so the run goes on eagerly until its next Start."
     eager = report.fell_back_to_eager or blames_compiler
     return report.model_copy(update={"notices": (*report.notices, notice), "fell_back_to_eager": eager})
