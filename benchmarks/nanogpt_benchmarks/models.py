@@ -14,8 +14,9 @@ from nanogpt.data.tokenizer import GPT2_SIZE
 from nanogpt.model.batch import Batch
 from nanogpt.model.folder import config_for, new_model
 from nanogpt.model.interface import LanguageModel
+from nanogpt.store.phase import Rate
 from nanogpt.store.record import Execution
-from nanogpt.train import estimates, hardware, schedule
+from nanogpt.train import estimates, hardware
 from nanogpt.train.trainer import Trainer
 
 OURS, GPT2, NANOCHAT = "ours", "gpt2", "nanochat"
@@ -72,7 +73,7 @@ class Ours(BenchModel):
         self.trainer = Trainer(self.model, cfg.settings, cfg.execution, cfg.device.torch)
 
     def step(self, rows: Tensor, step: int, total_steps: int) -> None:
-        self.trainer.step(Batch.from_rows(rows), step, schedule.lr_scale(step, total_steps, self.cfg.settings))
+        self.trainer.step(Batch.from_rows(rows), step, Rate.of(self.cfg.settings).at(step, 0, total_steps))
 
 
 class Baseline(BenchModel):
@@ -98,7 +99,7 @@ class Baseline(BenchModel):
         cfg = self.cfg
         settings = cfg.settings.model_copy(update={"warmup_steps": min(100, total_steps // 20)})
         for group in self.optimizer.param_groups:
-            group["lr"] = settings.lr * schedule.lr_scale(step, total_steps, settings)
+            group["lr"] = settings.lr * Rate.of(settings).at(step, 0, total_steps)
         micro_batches = rows.split(cfg.execution.micro_batch)
         for batch in micro_batches:
             with hardware.autocast(cfg.device.torch, cfg.execution.dtype):

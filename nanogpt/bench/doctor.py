@@ -131,7 +131,7 @@ class Doctor:
             raise UserError("The check was stopped.")
         if held and not (report and report.ended):
             section = report.section if report else "start-up"
-            raise UserError(f"The {name} chunk's worker was killed after {units.duration(held)}, in its {section} section.")
+            raise UserError(f"The {name} chunk's worker was killed after {units.duration(held)}, in {section}.")
         if ending.state != "paused" or not current.record.step:
             raise UserError(f"The {name} chunk did not train. {ending.message}")
         return current.record

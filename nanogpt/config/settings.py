@@ -131,6 +131,9 @@ class Settings(BaseModel):
         """In steps."""
         return min(data_tokens / (self.batch_size * (self.context + 1)), self.epoch_steps or math.inf)
 
+    def steps_in_epochs(self, data_tokens: int) -> int | None:
+        return max(1, math.floor(self.epochs * self.epoch_length(data_tokens))) if self.epochs else None
+
     @model_validator(mode="after")
     def _check_combination(self) -> Self:
         problems = [

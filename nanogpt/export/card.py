@@ -76,9 +76,10 @@ def _published(folder: Path, published: Record, history: History) -> tuple[Sampl
 
 
 def results(record: Record, history: History, tasks: Scores | None = None) -> str:
-    fields = {"step", "total_steps", "finished", "parameters", "loss", "val_loss", "best", "execution", "settings"}
+    fields = {"step", "finished", "parameters", "loss", "val_loss", "best", "execution", "settings"}
     summary: dict[str, Any] = {
         **record.model_dump(include=fields | {"held_seconds", "step_seconds", "peak_memory"}),
+        "total_steps": record.total_steps,
         "tokens": record.tokens,
         "val_bits_per_byte": record.val_bits_per_byte,
         "history": history.curves,
@@ -106,11 +107,11 @@ def _parts(name: str, record: Record, samples: Samples, tasks: Scores, frozen: B
     figures = {
         **_base_figures(record, frozen),
         "Parameters": units.count(record.parameters),
-        "Steps": f"{record.step:,}" + ("" if record.last_step is None else f" of {record.last_step:,}"),
+        "Steps": f"{record.step:,}" + ("" if record.phase.end is None else f" of {record.phase.end:,}"),
         "Tokens seen": units.count(record.tokens),
         "Device time": units.duration(record.held_seconds),
     }
-    if record.average_from is not None and record.step > record.average_from:
+    if record.phase.is_averaged and record.step > record.phase.start:
         figures["Weights"] = "averaged over the latest steps"
     if record.execution:
         figures["Device"] = f"{record.execution.processes} × {_code(record.execution.device)}"

@@ -155,7 +155,7 @@ def _with_figures(known: Summary, current: Checkpoint, remote: Remote | None) ->
     record = current.record
     figures = {
         "step": record.step,
-        "total_steps": record.last_step,
+        "total_steps": record.phase.end,
         "tokens": record.tokens,
         "parameters": record.parameters,
         "val_bits_per_byte": record.val_bits_per_byte,

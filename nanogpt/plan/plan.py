@@ -10,7 +10,7 @@ from nanogpt.errors import UserError
 from nanogpt.hub.repos import MAX_COMMITS
 from nanogpt.model.spec import LORA_RANK, new_settings, spec_for
 from nanogpt.train import estimates, hardware
-from nanogpt.train.budget import BUDGET_AIM
+from nanogpt.train.estimates import BUDGET_AIM
 from nanogpt.train.request import CHUNK_SECONDS
 
 FREE_SECONDS = 300  # of GPU time in a free account's day, which a plan is set against
@@ -73,7 +73,9 @@ def total_steps(settings: Settings, parameters: int, kind: DeviceKind, data_toke
     """For an open-ended run, those of a free day."""
     settings = _as_planned(settings, parameters, kind, data_tokens)
     if settings.budget:
-        compiles = settings.compile is not False and estimates.repays_compiling(settings, parameters, 0, kind)
+        compiles = settings.compile is not False and estimates.repays_compiling(
+            settings, parameters, kind, 0, settings.budget
+        )
         seconds = BUDGET_AIM * settings.budget - compiles * estimates.OVERHEADS[kind].compile_seconds
         seconds -= estimates.base_seconds(settings, parameters, kind)
         steps = round(seconds / estimates.step_seconds(settings, parameters, kind))
@@ -157,7 +159,7 @@ class Plan:
         seconds = settings.budget or steps * estimates.step_seconds(settings, parameters, kind)
         chunks = math.ceil(seconds / CHUNK_SECONDS)
         if not settings.budget:
-            compiles = estimates.repays_compiling(settings, parameters, steps, kind)
+            compiles = estimates.repays_compiling(settings, parameters, kind, steps, None)
             seconds += compiles * estimates.OVERHEADS[kind].compile_seconds + chunks * (restoring + saving)
         tokens, checkpoint = steps * settings.tokens_per_step, estimates.checkpoint_bytes(settings, parameters)
         fitting = hardware.micro_batch_in(device_memory, kind, settings, settings.batch_size, parameters)

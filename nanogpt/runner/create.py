@@ -9,7 +9,7 @@ from pathlib import Path
 from nanogpt import units
 from nanogpt.backends.local import Backend
 from nanogpt.config.presets import LENGTHS
-from nanogpt.config.settings import MAX_STEPS, Overrides, Settings, typed
+from nanogpt.config.settings import Overrides, Settings, typed
 from nanogpt.data import advice
 from nanogpt.data.chat.packing import Fitter
 from nanogpt.data.chat.prompts import shared_system_prompt, with_fitting_prompt, with_plain_template, with_system_prompt
@@ -28,6 +28,7 @@ from nanogpt.hub.pretrained import Pretrained, load_pretrained
 from nanogpt.io.text_files import Notify
 from nanogpt.model.folder import config_for, new_model, write_config
 from nanogpt.model.spec import spec_for
+from nanogpt.plan.phases import first_phase
 from nanogpt.plan.plan import MEMORISING, Plan, check_memory, sized_settings
 from nanogpt.runner import data_defaults
 from nanogpt.runner.data_defaults import DataDefaults
@@ -152,8 +153,7 @@ def draft(
         asked=asked,
         parameters=plan.parameters,
         base_licence=pretrained.source.licence() if pretrained and (settings.lora_rank or train.chat) else None,
-        total_steps=MAX_STEPS if settings.open_ended else plan.total_steps,
-        length_is_fixed=settings.budget is None,
+        phases=(first_phase(settings, plan.total_steps, tokens),),
         data=Data(
             train=stats.counted_source(),
             validation=validation,

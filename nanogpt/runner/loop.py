@@ -1,6 +1,5 @@
 """The runner's loop: prepare tokens, run a chunk on the back end, and read from the disk how far it came."""
 
-import math
 import uuid
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
@@ -79,7 +78,7 @@ class Runner:
 
     @property
     def budget_left(self) -> float:
-        return (self.record.budget or math.inf) - self.held_seconds
+        return self.record.phase.budget - self.held_seconds
 
     def _end_if_done(self) -> None:
         if self.record.finished:
@@ -94,8 +93,7 @@ class Runner:
         record, seconds = self.record, FIRST_CHUNK_SECONDS if step == self.first_step else CHUNK_SECONDS
         steps = self.controls.steps_per_request or Cost.of(record, self.kind).steps_in(seconds)
         end = step + min(steps, max(1, MAX_CHUNK_TOKENS // record.settings.tokens_per_step))
-        last = record.total_steps if record.length_is_fixed else record.most_steps
-        return min(end, last, self.request.until_step or end)
+        return min(end, record.phase.last_step, self.request.until_step or end)
 
     def _book(self) -> Booking:
         step, cost = self.record.step, Cost.of(self.record, self.kind)
@@ -166,7 +164,7 @@ class Runner:
         record = self.record
         if not record.step:
             raise EndOfStart(Ended("failed", "The budget is too short for even one step. Raise it."))
-        self._amend(record.replace(finished="It has used its budget.", total_steps=record.step, length_is_fixed=True))
+        self._amend(record.with_phase(end=record.step, is_estimate=False).replace(finished="It has used its budget."))
         self._end_if_done()
 
     def _repair(self) -> Iterator[Event]:

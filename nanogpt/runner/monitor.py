@@ -76,7 +76,7 @@ class Monitor:
             row, text = metrics.last_row(self.run.metrics), self.run.live.describe()
             if row and text == "Training":
                 text = f"loss {row['loss']:.3f}, {row.get('tokens_per_second', 0):,} tokens/s"
-            total, step = current.record.last_step if current else None, row["step"] if row else 0
+            total, step = current.record.phase.end if current else None, row["step"] if row else 0
             bar.update(task, total=total, completed=step, description=escape_controls(text), refresh=True)
 
         if Console().is_jupyter:  # rich's own live display would need ipywidgets

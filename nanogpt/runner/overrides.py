@@ -1,17 +1,19 @@
 """What may change when a run resumes."""
 
-from typing import Any
-
 from nanogpt.config.presets import LENGTHS
 from nanogpt.config.settings import Overrides, is_free, typed
 from nanogpt.data.resolve import absolute, is_on_hub
 from nanogpt.data.restore import moved
 from nanogpt.data.source import HUB_PREFIX
-from nanogpt.errors import UserError
-from nanogpt.plan.plan import total_steps
+from nanogpt.errors import Remedy, UserError
+from nanogpt.plan.phases import with_length
 from nanogpt.store.record import Data, Record
 
 _HARDWARE = ("device", "dtype", "micro_batch", "compile")
+
+
+class Contradiction(UserError):
+    """Settings that were asked for differ from those that the run is bound to."""
 
 
 def reconcile(record: Record, overrides: Overrides) -> Record:
@@ -33,17 +35,20 @@ def reconcile(record: Record, overrides: Overrides) -> Record:
         if clashes.get(key) and not is_on_hub(clashes[key]) and (data := _moved(record.data, role, clashes[key])):
             record = record.replace(data=data)
             del clashes[key]
-    if length in clashes and (longer := _with_length(record, length, clashes[length])):
+    if length in clashes and (longer := with_length(record, length, clashes[length])):
         record = longer
         del clashes[length]
     if clashes:
         named = "; ".join(f"{key} is {getattr(old, key)}, not {value}" for key, value in clashes.items())
-        way = "This run is made longer with --more" if record.stages else "A run can be made longer but not shorter"
-        pause = f" {way}; --until-step pauses it." if length in clashes and not old.open_ended else ""
-        raise UserError(
-            f"These settings contradict the run: {named}. Nothing was changed. "
-            f"Leave them out, or train a new run under another name.{pause}"
-        )
+        remedy = "Leave them out, or train a new run under another name."
+        if length in clashes and record.phase.end is not None:
+            way = (
+                "This run is made longer with $more"
+                if record.phase.start
+                else "A run can be made longer but not shorter"
+            )
+            remedy += f" {way}; $until_step pauses it."
+        raise Contradiction(f"These settings contradict the run: {named}. Nothing was changed.", Remedy(remedy))
 
     if record.execution and any(changes[key] != getattr(record.execution, key) for key in changes.keys() & _HARDWARE):
         record = record.replace(execution=None, pace=None)
@@ -59,21 +64,3 @@ def _moved(data: Data, role: str, name: str) -> Data | None:
         return None
     beside = role == "train" and data.validation and moved(data.validation, name)
     return data.model_copy(update={role: source} | ({"validation": beside} if beside else {}))
-
-
-def _with_length(record: Record, key: str, value: Any) -> Record | None:
-    old = record.settings
-    if record.stages or old.open_ended:
-        return None
-    settings = old.changed(**dict.fromkeys(LENGTHS) | {key: value})
-    if key == "budget":
-        if not old.budget or value < old.budget:
-            return None
-        steps = max(record.step + 1, round(record.total_steps * value / old.budget))
-    else:
-        steps = total_steps(settings, record.parameters, "cpu", record.data.tokens)
-        if steps == record.total_steps and record.length_is_fixed:
-            return record.replace(settings=settings)
-        if steps <= (record.step if old.budget else record.total_steps):
-            return None
-    return record.replace(settings=settings, total_steps=steps, length_is_fixed=key != "budget", finished=None)

@@ -16,8 +16,8 @@ from nanogpt.hub.pretrained import fetch_base
 from nanogpt.hub.pull import complete
 from nanogpt.hub.remote import Remote, ensure_model_repo, inspect
 from nanogpt.io.text_files import Notify
+from nanogpt.plan.phases import More, describe_more, with_more
 from nanogpt.runner import create
-from nanogpt.runner.more import More, describe_stage, with_stage
 from nanogpt.runner.overrides import reconcile
 from nanogpt.runner.recovery import recover, through_an_outage
 from nanogpt.runner.request import TrainRequest
@@ -48,11 +48,11 @@ def open_run(
         raise UserError(f"{repo} holds a run called {run.name} already. Choose another name, or open it under Runs.")
     if current:
         record = reconcile(current.record, overrides)
-        if more and _repeats_unpushed_stage(run, record, more):
+        if more and _repeats_unpushed_phase(run, record, more):
             notify(f"The last {more} are trained, but had not reached {repo}. They are pushed now, and none are added.")
             more = None
         elif more:
-            record = with_stage(record, more, backend.kind(record.settings.device))
+            record = with_more(record, more, backend.kind(record.settings.device))
     elif more:
         raise checkpoint.missing(run)
     else:
@@ -96,7 +96,7 @@ def open_run(
         _require_private_data(run, current)
         record = check_data(run, replace(current, record=record), notify)
     if more:
-        notify(describe_stage(current.record, record, more))
+        notify(describe_more(current.record, record, more))
     elif record.total_steps != current.record.total_steps:
         notify(f"The run is now {record.total_steps:,} steps long, and its rate follows the new schedule.")
     current = save_changes(run, current, record, start_id, notify)
@@ -109,11 +109,11 @@ def open_run(
     return Opened(current, repo)
 
 
-def _repeats_unpushed_stage(run: RunFolder, record: Record, more: More) -> bool:
+def _repeats_unpushed_phase(run: RunFolder, record: Record, more: More) -> bool:
     """Whether this is the command of a Start that trained to its end, but failed or was killed in its last push."""
-    note, stage = run.live.hub.read(), record.stage
+    note = run.live.hub.read()
     is_owed = note and note.owes_push and note.repo == record.settings.hub and mirror.has_token()
-    return bool(is_owed and record.finished and stage and (stage.steps, stage.seconds) == more)
+    return bool(is_owed and record.finished and more.made(record.phase))
 
 
 def _wait_for_turn(request: TrainRequest, remote: Remote) -> Iterator[Waiting]:

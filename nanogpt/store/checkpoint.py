@@ -70,7 +70,7 @@ class Checkpoint:
             if not set(found.model_files) <= digests.keys() <= set(_all_files(found.model_files)):
                 raise ValueError(f"{MANIFEST} lists the wrong files")
             return found
-        except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError, OverflowError) as error:
             raise Damaged(f"{folder.name} is damaged ({error})") from None
 
     def verify(self) -> "Checkpoint":

@@ -15,7 +15,7 @@ from nanogpt import units
 from nanogpt.data.source import FrozenModel
 from nanogpt.errors import Problem, Remedy
 from nanogpt.io.files import atomic_write
-from nanogpt.store.record import Count, Seconds
+from nanogpt.store.phase import Count, Seconds
 
 State = Literal["new", "running", "paused", "out_of_quota", "finished", "failed"]
 Section = Literal["restore", "compile", "steps", "validate", "save"]

@@ -11,13 +11,11 @@ from nanogpt.config.settings import MAX_STEPS, Precision, Settings
 from nanogpt.data.corpus import Cursor
 from nanogpt.data.source import FrozenModel, Source
 from nanogpt.data.stream import Span
+from nanogpt.store.phase import Count, Phase, Seconds
 
 VALIDATION_FILE = "validation.safetensors"  # in the run's data folder
 PRIVATE = "(private)"  # in a redacted record, in place of a name, a path or a prompt
 
-# A record may come from anyone, so each number has a range in which it can be computed with and shown.
-Count = Annotated[int, Field(ge=0, lt=2**63)]
-Seconds = Annotated[float, Field(gt=-1e12, lt=1e12, allow_inf_nan=False)]
 SetAsideName = Annotated[str, Field(pattern=r"^set-aside/step-[0-9a-f-]{1,60}$")]
 Lineage = dict[str, Count]  # a vector clock: start_id -> how many checkpoints that Start saved
 
@@ -80,17 +78,6 @@ class Best(FrozenModel):
     validations_since: int = 0
 
 
-class Stage(FrozenModel):
-    """What one Train more added to a finished run."""
-
-    start: Count  # the step at which it began
-    steps: Count | None  # as asked for, or else
-    seconds: Seconds | None
-    held_before: Seconds
-    peak: float = Field(gt=0, le=1)  # its highest learning rate, as a share of the run's
-    val_loss: FiniteFloat | None  # when it began
-
-
 class FinishedModel(FrozenModel):
     """The weights that a run had finished with, before it was made longer."""
 
@@ -110,10 +97,8 @@ class Record(FrozenModel):
     base_digest: str | None = None  # with LoRA, of the run's own copy of its base, if it needs one
     is_redacted: bool = False  # it lacks the names, paths and prompts that a model repo does not get
 
-    total_steps: Count
-    length_is_fixed: bool = True  # a budget's number of steps is an estimate until the learning rate starts to decay
+    phases: tuple[Phase, ...] = Field(min_length=1)
     finished: str | None = None  # the reason, once it has
-    stages: tuple[Stage, ...] = ()
     finished_models: tuple[FinishedModel, ...] = ()  # those that are kept, oldest first
     set_aside: dict[SetAsideName, str] = {}  # the digest of each copy that lost to one trained apart from it
 
@@ -132,37 +117,18 @@ class Record(FrozenModel):
     peak_memory: Count = 0
 
     @property
-    def stage(self) -> Stage | None:
-        """None until the run is trained more."""
-        return self.stages[-1] if self.stages else None
+    def phase(self) -> Phase:
+        """The one that is under way, or that the run finished with."""
+        return self.phases[-1]
 
     @property
-    def budget(self) -> float | None:
-        """The `held_seconds` at which the run ends, if its length is a time."""
-        if self.stage is None:
-            return self.settings.budget
-        return self.stage.seconds and self.stage.held_before + self.stage.seconds
-
-    @property
-    def most_steps(self) -> int:
-        """Where a run with a budget ends if its epochs are over first."""
-        if self.stage or not self.settings.epochs:
-            return MAX_STEPS
-        return max(1, math.floor(self.settings.epochs * self.settings.epoch_length(self.data.tokens)))
-
-    @property
-    def average_from(self) -> int | None:
-        """If the saved model is an average of the weights, the step at which that began."""
-        return self.stage.start if self.stage else 0 if self.settings.open_ended else None
-
-    @property
-    def last_step(self) -> int | None:
-        return None if self.settings.open_ended else self.total_steps
+    def total_steps(self) -> int:
+        return MAX_STEPS if self.phase.end is None else self.phase.end
 
     @property
     def progress(self) -> str:
-        of = "" if self.last_step is None else f" of {'' if self.length_is_fixed else 'about '}{self.last_step:,}"
-        return f"{self.step:,}{of}"
+        end, about = self.phase.end, "about " * self.phase.is_estimate
+        return f"{self.step:,}" + ("" if end is None else f" of {about}{end:,}")
 
     @property
     def is_chat(self) -> bool:
@@ -179,6 +145,9 @@ class Record(FrozenModel):
 
     def replace(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)
+
+    def with_phase(self, **changes: Any) -> Self:
+        return self.replace(phases=(*self.phases[:-1], self.phase.model_copy(update=changes)))
 
     def saved_by(self, start_id: str) -> Self:
         return self.replace(lineage=self.lineage | {start_id: self.lineage.get(start_id, 0) + 1})

@@ -57,7 +57,7 @@ def status(run: RunFolder) -> Status:
         state=state,
         step=record.step,
         live_step=max(record.step, row["step"] if row else 0),
-        total_steps=record.last_step,
+        total_steps=record.phase.end,
         tokens=record.tokens,
         loss=record.loss,
         val_loss=record.val_loss,

@@ -31,7 +31,8 @@ def restore(last: Checkpoint, device: torch.device, world: World) -> Trainer:
         model = load_model(folder, device, dtype, offline=True)
     else:  # DistributedDataParallel sends it any frozen weights
         model = blank_model(config, adapter, device, dtype)
-    trainer = Trainer(model, record.settings, record.execution, device, world, record.average_from)
+    average_from = record.phase.start if record.phase.is_averaged else None
+    trainer = Trainer(model, record.settings, record.execution, device, world, average_from)
     state = trainer.state()
     if world.is_main and record.step:
         with safe_open(folder / OPTIMIZER, "pt") as file:

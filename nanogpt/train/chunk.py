@@ -12,10 +12,9 @@ from nanogpt.errors import UserError, explain
 from nanogpt.store import checkpoint as store
 from nanogpt.store.live import ChunkReport
 from nanogpt.store.record import Record
-from nanogpt.train import allocator, hardware, schedule
+from nanogpt.train import allocator, hardware
 from nanogpt.train import execution as executions
 from nanogpt.train.batches import Batches
-from nanogpt.train.budget import fit_to_budget, fixing_step
 from nanogpt.train.checkpointer import Checkpointer, restore
 from nanogpt.train.clock import Clock
 from nanogpt.train.distributed import SINGLE_PROCESS, World
@@ -60,15 +59,15 @@ def train_loop(
                 results = take_steps(lr_scales)
             record = logger.log_steps(record, lr_scales, results)
 
-            if was_estimate := not record.length_is_fixed:
-                record = fit_to_budget(record, request, clock)
-            if record.length_is_fixed and record.step == record.total_steps:
+            if was_estimate := record.phase.is_estimate:
+                record = clock.with_estimated_end(record)
+            if record.step == record.phase.end and not record.phase.is_estimate:
                 record = record.replace(finished="It has taken all its steps.")
             if _is_due(record, settings.eval_every):
                 record = logger.validate(record)
             if _is_due(record, settings.sample_every):
                 logger.sample()
-            if _is_due(record, settings.keep_every) or (was_estimate and record.length_is_fixed):
+            if _is_due(record, settings.keep_every) or (was_estimate and not record.phase.is_estimate):
                 record = save(record, ends_chunk=bool(record.finished) or record.step == end)
             if _is_due(record, settings.keep_every):
                 store.keep_milestone(request.run, checkpointer.last)
@@ -78,15 +77,14 @@ def train_loop(
 
 def _next_steps(record: Record, end: int, clock: Clock) -> dict[int, float]:
     """The steps to queue on the device before the next host sync, each with its share of the peak learning rate."""
-    settings = record.settings
+    settings, phase = record.settings, record.phase
     if record.finished or clock.request.run.live.stop_requested():
         return {}
     intervals = [every for every in (settings.eval_every, settings.sample_every, settings.keep_every) if every]
     due = ((record.step // every + 1) * every for every in intervals)
-    last = record.total_steps if record.length_is_fixed else max(record.step + 1, fixing_step(record))
+    last = max(record.step + 1, phase.fixing_step) if phase.is_estimate else end
     stop = min(record.step + clock.steps_that_fit(record), end, record.total_steps, last, *due)
-    total = record.total_steps if record.length_is_fixed else 2**62  # the rate never falls toward an estimate
-    return {step: schedule.lr_scale(step, total, settings, record.stage) for step in range(record.step, stop)}
+    return {step: phase.lr_scale(step) for step in range(record.step, stop)}
 
 
 def _is_due(record: Record, every: int) -> bool:

@@ -7,7 +7,7 @@ from collections import defaultdict
 from nanogpt.store.live import ChunkReport, Section
 from nanogpt.store.record import Pace, Record
 from nanogpt.train import estimates
-from nanogpt.train.request import ChunkRequest
+from nanogpt.train.request import CHUNK_SECONDS, ChunkRequest
 
 SYNC_SECONDS = 0.25  # of steps between two host syncs, at which Stop and the deadline are checked
 _ENOUGH_SECONDS = 2.0  # of steps, to prefer this chunk's measure of their speed to the last one's
@@ -68,7 +68,7 @@ class Clock:
         elif self.report.section != "compile":
             if not self.steps:
                 self._steps_began = self._steps_ended - seconds
-                compiled_step = min(self._sections["compile"], seconds / steps)  # the compile section ended with one step
+                compiled_step = min(self._sections["compile"], seconds / steps)  # compiling ended with one step
                 self._sections["compile"] -= compiled_step
                 self._sections["steps"] += compiled_step
             self.steps, self.step_seconds = self.steps + steps, self.step_seconds + seconds
@@ -97,3 +97,17 @@ class Clock:
             return None
         opening = self._sections["restore"] + min(self._sections["compile"], _ENOUGH_SECONDS)
         return Pace(step=step, opening=opening, closing=self.elapsed - self._steps_ended)
+
+    def with_estimated_end(self, record: Record) -> Record:
+        """Estimates the end of a timed phase from the measured speed, and fixes it before the rate falls."""
+        request, phase, step, step_seconds = self.request, record.phase, record.step, self.step_time(record)
+        if step_seconds is None:
+            return record.with_phase(end=max(record.total_steps, step + 1))
+        margin = closing_margin(record, step_seconds)
+        overhead = record.pace.opening + record.pace.closing if record.pace else margin / 2  # of each further chunk
+        spare = max((1 - estimates.BUDGET_AIM) * (phase.budget - phase.held_before), margin)
+        left = phase.budget - spare - request.held_seconds - self.elapsed - overhead / 2
+        chunk_steps = request.later_steps or max(1, round(CHUNK_SECONDS / step_seconds))
+        end = step + max(0, math.floor(left / (step_seconds + overhead / chunk_steps)))
+        record = record.with_phase(end=min(end, phase.latest_end))
+        return record.with_phase(is_estimate=step < record.phase.fixing_step)

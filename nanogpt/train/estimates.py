@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from nanogpt.config.settings import DeviceKind, Settings
 from nanogpt.model.spec import spec_for
+from nanogpt.store.record import Record
 
 
 class Card(NamedTuple):
@@ -26,6 +27,7 @@ ZEROGPU_MEMORY = 48 * 10**9  # of that card, the smaller of the two
 CPU_FLOPS = 1e11
 DISK_BYTES_PER_SECOND = 200e6
 STARTUP_SECONDS = 2.0  # of a chunk, before it has read any weights
+BUDGET_AIM = 0.96  # the share of a budget that is planned for; the rest is for steps that turn out slower
 _LAUNCH_SECONDS = 3e-6
 
 
@@ -87,7 +89,14 @@ def base_seconds(settings: Settings, parameters: int, kind: DeviceKind) -> float
     return frozen_bytes(settings, parameters, kind) / DISK_BYTES_PER_SECOND
 
 
-def repays_compiling(settings: Settings, parameters: int, total_steps: int, kind: DeviceKind) -> bool:
+def repays_compiling(settings: Settings, parameters: int, kind: DeviceKind, steps: int, seconds: float | None) -> bool:
+    """Over that many `seconds`, or else that many `steps`."""
     overheads = OVERHEADS[kind]
     eager_step = step_seconds(settings, parameters, kind) / (1 - overheads.compile_saving)
-    return (settings.budget or total_steps * eager_step) * overheads.compile_saving > overheads.compile_seconds
+    return (seconds or steps * eager_step) * overheads.compile_saving > overheads.compile_seconds
+
+
+def run_repays_compiling(record: Record, kind: DeviceKind) -> bool:
+    phase, steps = record.phase, record.total_steps
+    seconds = phase.budget if phase.seconds and steps < phase.latest_end else None
+    return repays_compiling(record.settings, record.parameters, kind, steps, seconds)

@@ -1,6 +1,5 @@
 """Chooses how a run computes, and what to fall back on when that fails."""
 
-from nanogpt.config.settings import DeviceKind
 from nanogpt.errors import UserError, explain
 from nanogpt.store.record import Execution, Record
 from nanogpt.train import estimates, hardware
@@ -16,7 +15,7 @@ def choose(record: Record, device: hardware.Device, processes: int) -> Execution
         return old.model_copy(update={"compile": old.compile or old.compile_failed, "compile_failed": False})
     dtype = device.precision if settings.dtype == "auto" else settings.dtype
     micro_batch = settings.micro_batch or hardware.max_micro_batch(settings, device, share, record.parameters)
-    repays = repays_compiling(record, device.kind)
+    repays = estimates.run_repays_compiling(record, device.kind)
     return Execution(
         device=device.name,
         processes=processes,
@@ -25,12 +24,6 @@ def choose(record: Record, device: hardware.Device, processes: int) -> Execution
         compile=repays and device.backend != "MPS" if settings.compile is None else settings.compile,
         peak_flops=hardware.matmul_peak(device, dtype),
     )
-
-
-def repays_compiling(record: Record, kind: DeviceKind) -> bool:
-    budget = record.budget if record.total_steps < record.most_steps else None
-    settings = record.settings.model_copy(update={"budget": budget})
-    return estimates.repays_compiling(settings, record.parameters, record.total_steps, kind)
 
 
 def without_compiling(execution: Execution) -> Execution:

@@ -7,7 +7,7 @@ from nanogpt.model.folder import read_config
 from nanogpt.model.spec import spec_for
 from nanogpt.store.checkpoint import Checkpoint
 from nanogpt.store.record import Record
-from nanogpt.train import compiler, execution
+from nanogpt.train import compiler, estimates
 
 
 def may_compile(record: Record) -> bool | None:
@@ -21,7 +21,7 @@ def preload(checkpoint: Checkpoint, kind: DeviceKind, *, forks: bool) -> None:
     record, settings = checkpoint.record, checkpoint.record.settings
     compiles = may_compile(record)
     if compiles is None:
-        compiles = forks or execution.repays_compiling(record, kind)
+        compiles = forks or estimates.run_repays_compiling(record, kind)
     if compiles:
         compiler.warm_up(kind)
     spec_for(settings).import_model(read_config(checkpoint.folder))

@@ -60,19 +60,19 @@ def live_step_seconds(run: RunFolder, record: Record, live_step: int) -> float |
 
 def progress(record: Record, step: int, step_seconds: float, spent: float) -> tuple[int | None, str]:
     """The run's last step, unless it is open-ended, and a caption."""
-    if record.last_step is None:
+    if record.phase.end is None:
         return None, f"Step {step:,}. This run is open-ended: each Start trains it further."
-    total = max(record.last_step, step)
+    total = max(record.phase.end, step)
     if record.finished:
         return total, f"Step {step:,} of {total:,}"
-    left = max(0, record.budget - spent) if record.budget else math.inf
-    if record.length_is_fixed or not record.budget:
+    left = max(0, record.phase.budget - spent)
+    if not record.phase.is_estimate:
         left, about = min(left, (total - step) * step_seconds), ""
     else:
-        left = min(left, max(0, record.most_steps - step) * step_seconds)
+        left = min(left, max(0, record.phase.latest_end - step) * step_seconds)
         expected = max(1, step + round(left / max(step_seconds, 1e-9)))
         unit = 10 ** max(0, len(str(expected)) - 3)  # rounded up to three digits
-        total, about = max(step, min(-(-expected // unit) * unit, record.most_steps)), "about "
+        total, about = max(step, min(-(-expected // unit) * unit, record.phase.latest_end)), "about "
     return total, f"Step {step:,} of {about}{total:,}, about {units.duration(left)} of training left"
 
 

@@ -6,8 +6,8 @@ from nanogpt import units
 from nanogpt.backends.local import Backend
 from nanogpt.errors import UserError
 from nanogpt.plan.cost import Cost
+from nanogpt.plan.phases import More
 from nanogpt.plan.plan import MANY_PASSES
-from nanogpt.runner.more import More
 from nanogpt.store import checkpoint
 from nanogpt.store.record import Record
 from nanogpt.store.run import RunFolder

@@ -228,7 +228,7 @@ def _start_would_act(app: AppState, record: Record, facts: Status) -> bool:
     has_repo = record.settings.hub or request["default_hub"] or request["overrides"].get("hub")
     if has_repo and (facts.hub_step != record.step or (note and note.problem)):
         return True
-    return not record.stages and request["overrides"].get("steps", 0) > record.total_steps
+    return not record.phase.start and request["overrides"].get("steps", 0) > record.total_steps
 
 
 def _progress(run: RunFolder, facts: Status, record: Record, cost: Cost, spent: float) -> str:
@@ -246,9 +246,9 @@ def _figures(
         "Validation": f"{facts.val_bits_per_byte:.3f} bits/byte" if facts.val_bits_per_byte else "none yet",
         "Speed": f"{units.count(speed)} tokens/s" if (speed := row and row.get("tokens_per_second")) else "none yet",
     }
-    if record.stage and record.stage.val_loss is not None and record.step > record.stage.start:
-        before = bits_per_byte(record.stage.val_loss, record.data.bytes_per_token)
-        figures["Validation"] += f", from {before:.3f} at step {record.stage.start:,}"
+    if record.phase.val_loss_before is not None and record.step > record.phase.start:
+        before = bits_per_byte(record.phase.val_loss_before, record.data.bytes_per_token)
+        figures["Validation"] += f", from {before:.3f} at step {record.phase.start:,}"
     if record.data.trained_rows and facts.val_bits_per_byte:
         figures["Validation"] += ", on rows that it trains on"
     figures["GPU time" if app.backend.is_metered else "Time trained"] = units.duration(spent)

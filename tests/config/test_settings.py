@@ -9,7 +9,7 @@ from nanogpt.config.presets import PRESETS
 from nanogpt.config.settings import typed
 from nanogpt.errors import UserError
 from nanogpt.model.spec import new_settings
-from nanogpt.runner.more import More
+from nanogpt.plan.phases import More
 from nanogpt.units import duration, parse_duration
 
 

@@ -220,7 +220,7 @@ def test_a_budget_fixes_the_length_before_the_rate_falls_and_bounds_the_time(clo
     record = trained(budget=60, per_request=30, backend=Backend(call)).record
     assert record.finished == "It has taken all its steps."
     assert 54 <= record.held_seconds <= 60
-    last_estimate = max(r.step for r in fixed if not r.length_is_fixed)
+    last_estimate = max(r.step for r in fixed if r.phase.is_estimate)
     assert {row["lr"] for row in rows()[:last_estimate]} == {record.settings.lr}
     assert rows()[-1]["lr"] < record.settings.lr
-    assert len({r.total_steps for r in fixed if r.length_is_fixed}) == 1
+    assert len({r.total_steps for r in fixed if not r.phase.is_estimate}) == 1

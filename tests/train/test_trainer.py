@@ -15,8 +15,9 @@ from torch.utils._pytree import tree_leaves
 from nanogpt.model.batch import Batch
 from nanogpt.model.folder import config_for, new_model
 from nanogpt.model.spec import new_settings
+from nanogpt.store.phase import Rate
 from nanogpt.store.record import Execution
-from nanogpt.train import compiler, schedule
+from nanogpt.train import compiler
 from nanogpt.train.distributed import SINGLE_PROCESS
 from nanogpt.train.optimizers import Optimizer
 from nanogpt.train.trainer import Trainer
@@ -108,7 +109,7 @@ def test_classic_tracks_a_plain_pytorch_loop_step_for_step():
         norm = torch.nn.utils.clip_grad_norm_(plain.parameters(), 0.5)
         adamw.step()
         adamw.zero_grad()
-        ours = trainer.step(batch, step, schedule.lr_scale(step, 30, settings))
+        ours = trainer.step(batch, step, Rate.of(settings).at(step, 0, 30))
         torch.testing.assert_close(ours, torch.stack((loss, norm)), atol=1e-4, rtol=1e-4)
 
 
@@ -121,7 +122,7 @@ def test_classic_tracks_a_plain_pytorch_loop_step_for_step():
     ],
 )
 def test_schedules(given, rates):
-    assert [schedule.lr_scale(step, 8, new_settings(given)) for step in range(8)] == pytest.approx(rates, abs=1e-4)
+    assert [Rate.of(new_settings(given)).at(step, 0, 8) for step in range(8)] == pytest.approx(rates, abs=1e-4)
 
 
 @pytest.mark.parametrize("architecture", ["nanochat", "gpt2"])

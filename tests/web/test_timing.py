@@ -93,9 +93,9 @@ def test_a_budgets_last_step_follows_the_speed():
 
 def test_epochs_that_end_before_the_budget_bound_the_time_left():
     record = trained(budget=3000, until=0).record
-    total, caption = timing.progress(record, record.most_steps - 100, step_seconds=0.1, spent=60)
-    assert total == record.most_steps
-    assert not record.length_is_fixed
+    total, caption = timing.progress(record, record.phase.latest_end - 100, step_seconds=0.1, spent=60)
+    assert total == record.phase.latest_end
+    assert record.phase.is_estimate
     assert caption.endswith("about 10 s of training left")
 
 

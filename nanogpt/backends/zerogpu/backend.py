@@ -69,9 +69,9 @@ class ZeroGPUBackend(Backend):
         return time.monotonic() + max(life / 2, life - _TOKEN_MARGIN)
 
     def session(self, record: Record, controls: Controls, cap: float | None, notify: Notify) -> Session:
-        chosen_budget = record.settings.budget if record.asked.get("budget") else None
-        if record.stage:
-            chosen_budget = max(record.stage.seconds or 0, booking.DEFAULT_CAP)
+        chosen_budget = record.phase.seconds if record.asked.get("budget") else None
+        if record.phase.start:
+            chosen_budget = max(record.phase.seconds or 0, booking.DEFAULT_CAP)
         quota = Quota(cap or chosen_budget or booking.DEFAULT_CAP, self.duration_factor)
         return _Session(self, quota, controls, notify)
 

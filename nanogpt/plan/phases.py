@@ -1,0 +1,126 @@
+"""The phase that a new run begins with, and those that make a run longer."""
+
+import math
+import re
+from typing import Any, NamedTuple, Self
+
+from nanogpt import units
+from nanogpt.config.presets import LENGTHS
+from nanogpt.config.settings import MAX_STEPS, DeviceKind, Settings
+from nanogpt.errors import UserError
+from nanogpt.model.spec import spec_for
+from nanogpt.plan.cost import Cost
+from nanogpt.plan.plan import MEMORISING, total_steps
+from nanogpt.store.phase import Phase, Rate
+from nanogpt.store.record import Record
+from nanogpt.train import estimates
+
+MORE_FLOOR = 0.3  # of a later phase's peak. Averaging its weights does the rest, and leaves the next more to gain.
+
+
+def first_phase(settings: Settings, steps: int, data_tokens: int) -> Phase:
+    if settings.open_ended:
+        return Phase(end=None, rate=Rate.of(settings), is_averaged=True)
+    return Phase(
+        end=steps,
+        rate=Rate.of(settings),
+        seconds=settings.budget,
+        is_estimate=settings.budget is not None,
+        latest_end=settings.steps_in_epochs(data_tokens) or MAX_STEPS,
+    )
+
+
+def with_length(record: Record, key: str, value: Any) -> Record | None:
+    """The run with one of `LENGTHS` set anew. None unless it is in its first phase, and that gets no shorter."""
+    old = record.phase
+    if old.start or old.end is None:
+        return None
+    settings = record.settings.changed(**dict.fromkeys(LENGTHS) | {key: value})
+    if key == "budget":
+        if not old.seconds or value < old.seconds:
+            return None
+        steps = max(record.step + 1, round(old.end * value / old.seconds))
+    else:
+        steps = total_steps(settings, record.parameters, "cpu", record.data.tokens)
+    is_same = steps == old.end and key != "budget" and not old.is_estimate
+    if key != "budget" and not is_same and steps <= (record.step if old.seconds else old.end):
+        return None
+    phase = first_phase(settings, steps, record.data.tokens)
+    return record.replace(settings=settings, phases=(phase,), finished=record.finished if is_same else None)
+
+
+class More(NamedTuple):
+    """One of the two is set."""
+
+    steps: int | None
+    seconds: float | None
+
+    @classmethod
+    def parse(cls, value: object) -> Self:
+        """A whole number counts steps, and a number with a unit is device time."""
+        text = str(value).strip().lower()
+        if re.fullmatch(r"[0-9]{1,9}", steps := units.ungrouped(re.sub(r"\s*steps?$", "", text))) and int(steps):
+            return cls(int(steps), None)
+        try:
+            if text[-1:].isalpha() and 1 <= (seconds := units.parse_duration(text)) <= 10**9:
+                return cls(None, seconds)
+        except ValueError:
+            pass
+        raise UserError(f"{text[:40]!r} is not an amount to train more. Give steps, as in 500, or time, as in 5m.")
+
+    def made(self, phase: Phase) -> bool:
+        """Whether `phase` is what asking for this amount added."""
+        steps = None if phase.seconds or phase.end is None else phase.end - phase.start
+        return phase.start > 0 and (steps, phase.seconds) == self
+
+    def __str__(self) -> str:
+        return f"{self.steps:,} steps" if self.steps else units.duration(self.seconds or 0)
+
+
+def with_more(record: Record, more: More, kind: DeviceKind) -> Record:
+    """Asking again for a phase that is under way only resumes it, so an interrupted command can be repeated."""
+    if record.phase.end is None:
+        raise UserError("This run is open-ended, so it has no end to go past. Starting it trains it further.")
+    if not record.finished:
+        if more.made(record.phase):
+            return record
+        raise UserError(
+            f"This run has not finished: it is at step {record.progress}. Nothing was changed. "
+            "Train it to its end, and then it can be trained more."
+        )
+
+    cost = Cost.of(record, kind)
+    if more.seconds and more.seconds < cost.seconds_for(1):
+        raise UserError(f"{more} is too short for one step and a save. Give at least {cost.seconds_for(1) + 1:.0f}s.")
+    start, steps = record.step, more.steps or cost.steps_in(more.seconds or 0)
+    if (total := start + steps) > MAX_STEPS:
+        raise UserError(f"That is {units.count(total)} steps, and a run has at most {MAX_STEPS:,}. Ask for less.")
+    # A phase that is short beside the run so far could not undo the noise of the full rate.
+    falling = Rate(peak=math.sqrt(steps / max(start, steps)), decay_share=1, floor=MORE_FLOOR)
+    phase = Phase(
+        start=start,
+        end=total,
+        rate=Rate.of(record.settings) if record.settings.schedule == "constant" else falling,
+        is_averaged=True,
+        seconds=more.seconds,
+        is_estimate=more.seconds is not None,
+        held_before=record.held_seconds,
+        val_loss_before=record.val_loss,
+    )
+    earlier = (old for old in record.with_phase(end=start).phases if old.start < start)  # one with no step is replaced
+    best = record.best and record.best.model_copy(update={"validations_since": 0})
+    longer = record.replace(phases=(*earlier, phase), finished=None, best=best)
+    if estimates.run_repays_compiling(longer, kind) > estimates.run_repays_compiling(record, kind):
+        longer = longer.replace(execution=None)  # the next chunk chooses again
+    return longer
+
+
+def describe_more(before: Record, after: Record, more: More) -> str:
+    if before.phase == after.phase:
+        return f"The run goes on with the {more} added at step {before.phase.start:,}."
+    notices = [f"Training {more} more."]
+    if (passes := after.total_steps * after.settings.tokens_per_step / max(1, after.data.tokens)) > 1:
+        notices.append(f"That is more than the data holds: by its end the run will have read it {passes:,.1f} times.")
+        if spec_for(after.settings).for_repeated_data(after.settings):
+            notices.append(MEMORISING)
+    return " ".join(notices)
