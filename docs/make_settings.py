@@ -6,7 +6,7 @@ from pathlib import Path
 from nanogpt import units
 from nanogpt.config.presets import PRESETS
 from nanogpt.config.settings import Settings, is_free
-from nanogpt.model.spec import new_settings
+from nanogpt.plan.plan import new_settings
 from nanogpt.train.estimates import count_parameters
 
 INTRODUCTION = """# Settings

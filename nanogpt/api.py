@@ -22,10 +22,10 @@ if TYPE_CHECKING:
     from nanogpt.backends.events import Controls, Event
     from nanogpt.backends.local import Backend
     from nanogpt.evaluate.inference import Model
+    from nanogpt.evaluate.scoring import Score
     from nanogpt.hub.catalog import Listing
     from nanogpt.runner.comparison import Comparison
     from nanogpt.runner.manage import Deletion
-    from nanogpt.train.evaluation import Score
 
 PathLike = str | os.PathLike[str]
 
@@ -305,13 +305,11 @@ class Run:
 
             say(f"Downloading {self.name} from {repo}.")
             open_run(self.name, self.path.parent)
-        from nanogpt.store.prompting import add_system_prompt
-
         claimed = [checkpoint.step_of(folder) for folder in checkpoint.folders(self.files)[:1]]
         with checkpoint.snapshot(self.files) as newest:
             if claimed and not 0 <= claimed[0] <= newest.record.step:
                 say(f"The latest checkpoint is damaged, so this is the one before, of step {newest.record.step:,}.")
-            add_system_prompt(newest)
+            newest.add_system_prompt()
             if stage is not None:
                 from nanogpt.hub.pull import rewind
 

@@ -73,7 +73,7 @@ class Task:
 
     def held_out_loss(self, model: LanguageModel) -> float:
         with evaluating(model.to(self.device.torch), self.start.record.execution.dtype):  # type: ignore[union-attr]
-            nats, labels = summed_loss(model, self.rows(self.validation), 1, packed=True)
+            nats, labels = summed_loss(model, self.rows(self.validation).numpy(), 1, packed=True)
         return nats / labels
 
 
@@ -95,16 +95,18 @@ def run_chat_suite(overrides: Overrides, parts: set[str], rounds: int, say: Noti
 
 def _task(overrides: Overrides, run: RunFolder, say: Notify) -> Task:
     new = create.draft(overrides, Backend(), run.data, say)
-    settings, data, corpus = new.record.settings, new.record.data, new.stats.corpus
-    if not (new.record.is_chat and settings.lora_rank):
+    settings, data, corpus = new.record.settings, new.record.data, new.survey.stats.corpus
+    if not (new.record.task.takes_messages and settings.lora_rank):
         raise UserError("With --init-from, the benchmark measures LoRA on conversations. Give those as --data.")
     save_draft(run, new)
     start, device = checkpoint.latest(run), hardware.pick(settings.device)
     assert start is not None
     start = replace(start, record=start.record.replace(execution=executions.choose(start.record, device, 1)))
-    template = ChatTemplate(new.tokenizer)
+    template = ChatTemplate(new.measure.tokenizer)
     pieces = (
-        piece for block in new.stats.blocks[:MAX_BLOCKS] for piece in training_pieces(corpus, block, data.held_out)
+        piece
+        for block in new.survey.stats.blocks[:MAX_BLOCKS]
+        for piece in training_pieces(corpus, block, data.held_out)
     )
     fitting = [each for each in conversations_in(pieces) if len(template.render(each).ids) <= settings.context + 1]
     return Task(

@@ -19,12 +19,13 @@ from nanogpt.data.corpus import Corpus, Cursor
 from nanogpt.data.readers import Piece
 from nanogpt.data.split import validation_text, validation_tokens
 from nanogpt.data.stream import Span, token_stream
+from nanogpt.data.tasks.text import rows_of
 from nanogpt.data.tokenizer import Tokenizer
 from nanogpt.io.text_files import Notify
 from nanogpt.runner.create import Draft
 from nanogpt.store.record import Execution, bits_per_byte
 from nanogpt.train import hardware
-from nanogpt.train.evaluation import evaluating, rows_of, summed_loss
+from nanogpt.train.evaluation import evaluating, summed_loss
 from nanogpt_benchmarks.models import GPT2, OURS, BenchConfig, BenchModel
 
 ROUND_SECONDS = 1.0
@@ -50,8 +51,10 @@ class BenchData:
 
     @classmethod
     def of(cls, new: Draft) -> Self:
-        corpus, data = new.stats.corpus, new.record.data
-        return cls(corpus, data.held_out, validation_text(corpus, data.validation, data.held_out), new.tokenizer)
+        corpus, data = new.survey.stats.corpus, new.record.data
+        return cls(
+            corpus, data.held_out, validation_text(corpus, data.validation, data.held_out), new.measure.tokenizer
+        )
 
     def batches(self, cfg: BenchConfig, steps: int) -> Tensor:
         settings = cfg.settings

@@ -18,7 +18,8 @@ def full_size_draft(overrides: Overrides, backend: Backend, folder: Path, notify
 
     It is short if GPT-2's tokenizer cannot be downloaded, or if a BPE is trained on little text.
     """
-    wanted, pretrained = create.resolve_settings(overrides, backend)
+    rough, pretrained = create.plan_without_data(overrides, backend)
+    wanted = rough.settings
     pinned = {} if pretrained else wanted.model_dump(include={"preset", "batch_size", "eval_every", "ngram_rows"})
     new = create.draft(pinned | dict(overrides), backend, folder, notify)
     got = new.record.settings

@@ -18,7 +18,8 @@ from nanogpt.config.files import parse_pairs
 from nanogpt.config.settings import Overrides, typed
 from nanogpt.errors import UserError
 from nanogpt.io.text_files import Notify
-from nanogpt.model.spec import new_settings, spec_for
+from nanogpt.model.spec import spec_for
+from nanogpt.plan.plan import new_settings
 from nanogpt.train import estimates, execution, hardware
 from nanogpt_benchmarks import compare
 from nanogpt_benchmarks.compare import BenchData, summarize

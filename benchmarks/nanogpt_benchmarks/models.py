@@ -50,7 +50,7 @@ def bench_config(name: str, ours: Settings, execution: Execution, device: hardwa
     settings = ours.changed(**NANOGPT_RECIPE, **shape, lr=3e-3 * (128 / ours.width) ** 0.5)
     if device.kind == "gpu":  # stock models hold all their logits
         whole = settings.model_copy(update={"architecture": "gpt2"})
-        fitting = hardware.max_micro_batch(whole, device, settings.batch_size)
+        fitting = estimates.max_micro_batch(whole, 0, device.kind, device.memory, settings.batch_size)
         execution = execution.model_copy(update={"micro_batch": min(fitting, execution.micro_batch)})
     return BenchConfig(name, settings, execution, device)
 

@@ -1,5 +1,6 @@
 """Where chunks run, and for how long. These classes are this machine; `nanogpt.backends.zerogpu` subclasses them."""
 
+import os
 import time
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
@@ -9,9 +10,10 @@ from nanogpt.backends.events import Controls, Event, Waiting
 from nanogpt.config.settings import DeviceKind
 from nanogpt.io.text_files import Notify
 from nanogpt.plan.cost import Cost
+from nanogpt.plan.estimate import Machine
 from nanogpt.store.live import ChunkReport
 from nanogpt.store.record import Record
-from nanogpt.train import hardware
+from nanogpt.train import container, hardware
 from nanogpt.train.chunk import run_chunk
 from nanogpt.train.request import ChunkRequest
 
@@ -33,10 +35,11 @@ class Backend:
     default_budget: ClassVar[float | None] = None  # seconds, for a new run that names no length
 
     def kind(self, device: str) -> DeviceKind:
-        return hardware.pick(device).kind
+        return self.machine(device).kind
 
-    def memory(self, device: str) -> int:
-        return hardware.pick(device).memory
+    def machine(self, device: str) -> Machine:
+        found = hardware.pick(device)
+        return Machine(found.kind, found.memory, container.memory(), int(os.environ.get("WORLD_SIZE", "1")))
 
     def advice(self, steps: int, cost: Cost, steps_left: int) -> str | None:
         """A warning, if chunks of `steps` would waste a quota."""

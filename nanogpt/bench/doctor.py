@@ -20,7 +20,7 @@ from nanogpt.backends.zerogpu import booking
 from nanogpt.bench.diagnosis import ChunkResult, Diagnosis
 from nanogpt.config.settings import SAMPLE, DeviceKind, Overrides
 from nanogpt.errors import UserError, explain
-from nanogpt.model.spec import new_settings
+from nanogpt.plan.plan import new_settings
 from nanogpt.runner import training
 from nanogpt.runner.create import Draft
 from nanogpt.runner.request import TrainRequest

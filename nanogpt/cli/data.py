@@ -21,11 +21,12 @@ def data(source: o.SourceName, pairs: o.Pairs = None, as_json: o.AsJson = False)
     overrides = o.gather(None, pairs)
     reading, model = ReadOptions.from_settings(overrides, say), overrides.get("init_from")
     if model:
+        from nanogpt.data.tasks.chat import Chat
         from nanogpt.hub.pretrained import load_pretrained
 
         base = load_pretrained(model)
         reading = replace(reading, for_assistant=bool(base.tokenizer.chat_template) and not reading.column)
-        found = describe(source, reading, lambda: base.for_chat().tokenizer)
+        found = describe(source, reading, lambda: Chat.fitted(base.tokenizer))
     else:
         found = describe(source, reading)
     facts = {key: value for key, value in asdict(found).items() if value or key in ("documents", "bytes", "preview")}
@@ -52,7 +53,7 @@ def prepare(
     from nanogpt.data.split import DatasetStats
     from nanogpt.data.stream import write_tokens
     from nanogpt.export.folder import new_folder
-    from nanogpt.model.spec import new_settings
+    from nanogpt.plan.plan import new_settings
 
     overrides = o.gather(config, pairs, preset=preset)
     settings = new_settings(overrides)

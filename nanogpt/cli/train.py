@@ -75,7 +75,6 @@ def plan(
 
     from nanogpt.backends.local import Backend
     from nanogpt.backends.zerogpu.backend import ZeroGPUBackend
-    from nanogpt.plan.plan import Plan
     from nanogpt.runner import create
 
     is_zerogpu = device in ("zerogpu", "gpu")
@@ -84,11 +83,9 @@ def plan(
     overrides = o.gather(config, pairs, **flags, device=None if is_zerogpu else device)
     if "data" in overrides or overrides.get("epochs"):
         with tempfile.TemporaryDirectory() as folder:
-            planned = create.draft(overrides, backend, Path(folder), say).plan
+            planned = create.draft(overrides, backend, Path(folder), say).estimate
     else:
-        settings, pretrained = create.resolve_settings(overrides, backend)
-        kind, memory = backend.kind(settings.device), backend.memory(settings.device)
-        planned = Plan.of(settings, create.parameters_of(settings, pretrained), kind, device_memory=memory)
+        planned = create.plan_without_data(overrides, backend)[0].estimate
     origin = {"Base": overrides["init_from"]} if overrides.get("init_from") else {"Preset": planned.preset}
     show(asdict(planned) if as_json else origin | planned.facts(), as_json=as_json)
 

@@ -1,1 +1,1 @@
-"""Typed settings, the presets, and the rules that derive one setting from another."""
+"""Typed settings and the presets."""

@@ -1,11 +1,8 @@
-"""Presets, and how a new run's settings follow from one."""
+"""Presets. Each is a shape, with the batch and the length that suit it."""
 
 from typing import Any
 
-from nanogpt.config.settings import Overrides, typed
-from nanogpt.errors import UserError
-
-LENGTHS = ("steps", "epochs", "budget")  # the first that is set decides
+LENGTHS = ("steps", "epochs", "budget")
 
 
 def _shape(depth: int, width: int, heads: int, context: int, vocab_size: int, batch: int) -> dict[str, Any]:
@@ -33,23 +30,3 @@ PRESETS: dict[str, dict[str, Any]] = {
     "gpt2": _shape(12, 768, 12, 1024, 50_304, 512) | _GPT2 | {"steps": 19_073, "warmup_steps": 715, "lr": 6e-4},
 }
 SIZES = ("tiny", "mini", "small", "medium", "large")  # what a budget chooses among, smallest first
-
-
-def preset_values(overrides: Overrides, base: Overrides | None = None) -> dict[str, Any]:
-    """The preset, then `base`, then `overrides`. `model.spec.new_settings` checks the shape and adds the rates."""
-    overrides = typed(overrides)
-    name = overrides.get("preset", "tiny")
-    if name not in PRESETS:
-        raise UserError(f"There is no preset {name!r}. Choose from {', '.join(PRESETS)}.")
-    values = PRESETS[name] | dict(base or {}) | overrides
-    length = next((key for key in LENGTHS if overrides.get(key)), None)
-    if overrides.get("open_ended"):
-        if length:
-            raise UserError(f"An open-ended run has no length. Leave out either {length} or open_ended.")
-        values |= dict.fromkeys(LENGTHS) | {"schedule": overrides.get("schedule", "constant")}
-    elif length:
-        values |= {key: None for key in LENGTHS if key != length}
-    elif not any(values.get(key) for key in LENGTHS):
-        values["steps"] = PRESETS[name]["steps"]
-    mlp_ratio = 2 if name == "tiny" else 4  # at that size the time is better spent on more steps
-    return {"kv_heads": values["heads"], "mlp_width": mlp_ratio * values["width"]} | values

@@ -13,6 +13,8 @@ from typing import Self
 from nanogpt.config.sampling import Sampling
 from nanogpt.data.chat.template import ChatTemplate, most_characters, within_reach
 from nanogpt.data.readers.records import Message
+from nanogpt.data.tasks.chat import Chat, chat_prompt
+from nanogpt.data.tasks.text import text_prompt
 from nanogpt.data.tokenizer import Tokenizer
 from nanogpt.errors import Remedy, UserError, require
 from nanogpt.hub.pretrained import load_pretrained
@@ -20,7 +22,7 @@ from nanogpt.model.folder import load_model, read_config
 from nanogpt.model.interface import LanguageModel
 from nanogpt.model.spec import Config
 from nanogpt.store.checkpoint import Checkpoint
-from nanogpt.train.evaluation import continuation, reply
+from nanogpt.train.evaluation import written
 from nanogpt.train.hardware import pick
 
 _ROLES = ("system", "user", "assistant")
@@ -46,7 +48,7 @@ class Model:
     def from_pretrained(cls, name: str, home: Path | None = None, *, for_chat: bool = False) -> Self:
         """With `for_chat`, a model without a template gets the one that a fine-tune would give it."""
         pretrained = load_pretrained(name, home=home)
-        pretrained = pretrained.for_chat() if for_chat else pretrained
+        pretrained = pretrained.for_task(Chat) if for_chat else pretrained
         network, config, generation = pretrained.load()
         stop = generation.get("eos_token_id")
         stop_ids = pretrained.tokenizer.stop_ids | set([stop] if isinstance(stop, int) else stop or [])
@@ -70,14 +72,16 @@ class Model:
         require(isinstance(prompt, str), "The prompt must be one string.")
         prompt = prompt.encode(errors="replace").decode()  # a shell can pass bytes that are not UTF-8
         seen = prompt[-most_characters(self.text_context) :]  # the model sees only its end
-        pieces = continuation(self.network, self.tokenizer, seen, sampling, self.text_context, "fp32")
+        pieces = written(self.network, text_prompt(self.tokenizer, seen), sampling, self.text_context, "fp32")
         return _joined(itertools.chain([prompt], pieces), on_text)
 
     def chat(self, messages: object, sampling: Sampling, on_text: Callable[[str], object] | None = None) -> str:
         checked = _checked_messages(messages)
         kept = newest_turns(self.template, checked, self.context, sampling.max_tokens)
         with self.network.base() if self.without_adapter else nullcontext():
-            return _joined(reply(self.network, self.template, kept, sampling, self.context, "fp32"), on_text)
+            return _joined(
+                written(self.network, chat_prompt(self.template, kept), sampling, self.context, "fp32"), on_text
+            )
 
 
 def _joined(pieces: Iterable[str], on_text: Callable[[str], object] | None) -> str:

@@ -1,39 +1,78 @@
-"""Scores a run, and another model beside it, on the same text."""
+"""Scores a run, and another model beside it, on the same text. Always in fp32, so that devices agree."""
 
 import itertools
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 import numpy as np
-from safetensors.numpy import load_file
 
 from nanogpt.config.settings import Settings
-from nanogpt.data.chat.packing import Fitter
-from nanogpt.data.chat.template import ChatTemplate
 from nanogpt.data.corpus import Corpus
 from nanogpt.data.readers import Piece, ReadOptions
-from nanogpt.data.readers.records import Message, conversations_in
 from nanogpt.data.resolve import resolve_source
 from nanogpt.data.shards import joined
-from nanogpt.data.stream import measured_tokens
-from nanogpt.data.tokenizer import Tokenizer, Tokens
+from nanogpt.data.tasks import Task, task_of
+from nanogpt.data.tokenizer import Tokenizer
 from nanogpt.errors import UserError
 from nanogpt.hub.pretrained import Pretrained, load_pretrained
 from nanogpt.io.text_files import Notify
 from nanogpt.model.folder import load_model
 from nanogpt.model.interface import LanguageModel
-from nanogpt.model.spec import new_settings
 from nanogpt.store.checkpoint import Checkpoint
-from nanogpt.store.prompting import chat_template_for
-from nanogpt.store.record import VALIDATION_FILE, Record
+from nanogpt.store.record import Record, bits_per_byte, perplexity
 from nanogpt.store.run import RunFolder
-from nanogpt.store.validation import check_validation, validation_conversations
-from nanogpt.train import hardware
-from nanogpt.train.evaluation import Score, evaluating, score, score_chat
+from nanogpt.store.validation import check_validation, read_validation
+from nanogpt.train import estimates, hardware
+from nanogpt.train.evaluation import evaluating, summed_loss
 
-CHAT_CONTEXT = 2048  # for a model that is no run
+TEXT_CONTEXT, PACKED_CONTEXT = 1024, 2048  # at most, for a model that is no run
+_MOST_ROWS = 64  # in a micro-batch
+
+
+@dataclass(frozen=True)
+class Score:
+    loss: float
+    perplexity: float
+    bits_per_byte: float
+    tokens: int
+    bytes: int
+
+    @classmethod
+    def of(cls, nats: float, tokens: int, size: float) -> Self:
+        loss = nats / tokens
+        return cls(loss, perplexity(loss), bits_per_byte(loss, size / tokens), tokens, round(size))
+
+
+class _Scorer:
+    def __init__(self, model: LanguageModel, task: Task, shape: Settings, device: hardware.Device) -> None:
+        self.model, self.task = model.to(device.torch), task
+        self.micro_batch = estimates.max_micro_batch(shape, 0, device.kind, device.memory, _MOST_ROWS)
+
+    @classmethod
+    def of(cls, pretrained: Pretrained, task: type[Task], context: int, device: hardware.Device) -> Self:
+        """Packed rows get the run's `context`, so that both models leave out the same examples."""
+        pretrained = pretrained.for_task(task)
+        context = min(pretrained.max_context, context if task.is_packed else TEXT_CONTEXT)
+        shape = Settings.model_construct(**pretrained.shape, context=context)
+        return cls(pretrained.load().model, task(pretrained.tokenizer, context), shape, device)
+
+    def summed_loss(self, rows: np.ndarray) -> tuple[float, int]:
+        with evaluating(self.model, "fp32"):
+            return summed_loss(self.model, rows, self.micro_batch, packed=self.task.is_packed) if len(rows) else (0, 0)
+
+    def score(self, text: Iterable[Piece], notify: Notify) -> Score:
+        nats, tokens, size = 0.0, 0, 0.0
+        for rows, label_bytes in self.task.rows_to_score(text, self.micro_batch, notify):
+            loss, count = self.summed_loss(rows)
+            nats, tokens, size = nats + loss, tokens + count, size + label_bytes
+        if not tokens:
+            raise UserError(
+                f"None of it fits the context of {self.task.context:,} tokens, so there is nothing to score."
+            )
+        return Score.of(nats, tokens, size)
 
 
 def score_run(
@@ -46,40 +85,28 @@ def score_run(
     best: bool = False,
     device: str | None = None,
 ) -> tuple[Score, Score | None]:
-    """On all of `data`, or else on the run's validation text. Always in fp32, so that devices agree."""
-    settings, tokenizer = checkpoint.record.settings, Tokenizer.load(checkpoint.folder)
+    """On all of `data`, or else on the run's validation text."""
+    record, target = checkpoint.record, hardware.pick(device or "auto")
     pretrained = load_pretrained(against, home=run.folder.parent) if against else None
-    target = hardware.pick(device or "auto")
-
-    def score_conversations(conversations: Callable[[], Iterable[list[Message]]]) -> tuple[Score, Score | None]:
-        template = chat_template_for(checkpoint.record, tokenizer)
-        model = load_model(checkpoint.model_folder(best=best))
-        ours = _score_chat(model, template, conversations(), settings, target, notify)
-        if pretrained is None:
-            return ours, None
-        return ours, _score_pretrained_chat(pretrained, conversations(), settings.context, target, notify)
-
     with tempfile.TemporaryDirectory() as folder:
-        if data:
-            corpus = _corpus(data, checkpoint.record, Path(folder), notify)
-            if corpus.source.chat:
-                return score_conversations(lambda: conversations_in(corpus.pieces()))
-            segments, pieces = _segments(corpus.pieces(), tokenizer), corpus.pieces()
+        corpus = _corpus(data, record, Path(folder), notify) if data else None
+        task = checkpoint.task(task_of(corpus.source) if corpus else None)
+        scorer = _Scorer(load_model(checkpoint.model_folder(best=best)), task, record.settings, target)
+        if corpus:
+            ours, text = scorer.score(corpus.pieces(), notify), corpus.pieces()
         else:
             check_validation(run, checkpoint)
-            if checkpoint.record.is_chat:
-                return score_conversations(lambda: validation_conversations(run))
-            tokens = load_file(run.data / VALIDATION_FILE)["tokens"]
-            segments = iter([(tokens, (len(tokens) - 1) * checkpoint.record.data.bytes_per_token)])
-            pieces = _documents(tokens, tokenizer)
-        ours = _score(load_model(checkpoint.model_folder(best=best)), segments, settings, target)
+            arrays = read_validation(run)
+            nats, tokens = scorer.summed_loss(task.validation_rows(arrays))
+            ours, text = (
+                Score.of(nats, tokens, tokens * record.data.bytes_per_token),
+                iter(task.validation_text(arrays)),
+            )
         if pretrained is None:
             return ours, None
-        texts = (
-            Piece(content if isinstance(content, str) else tokenizer.decode(content.tolist()), ends)
-            for content, ends in joined(pieces)
-        )
-        return ours, _score_pretrained(pretrained, texts, target)
+        del scorer  # one model in memory at a time
+        theirs = _Scorer.of(pretrained, type(task), task.context, target)
+        return ours, theirs.score(_decoded(text, task.tokenizer), notify)
 
 
 def score_model(name: str, data: str, notify: Notify, *, device: str | None = None) -> Score:
@@ -87,36 +114,13 @@ def score_model(name: str, data: str, notify: Notify, *, device: str | None = No
     pretrained, target = load_pretrained(name), hardware.pick(device or "auto")
     with tempfile.TemporaryDirectory() as folder:
         source, _ = resolve_source(data, ReadOptions(notify=notify), Path(folder) / "train.parquet")
-        pieces = Corpus(source, Path(folder)).pieces()
-        if source.chat:
-            return _score_pretrained_chat(pretrained, conversations_in(pieces), CHAT_CONTEXT, target, notify)
-        return _score_pretrained(pretrained, pieces, target)
-
-
-def _settings_of(pretrained: Pretrained) -> Settings:
-    """Its shape and its own context, up to 1,024."""
-    return new_settings({"init_from": pretrained.name}, pretrained.base_settings({}, "gpu"))
-
-
-def _score_pretrained(pretrained: Pretrained, pieces: Iterable[Piece], device: hardware.Device) -> Score:
-    return _score(pretrained.load().model, _segments(pieces, pretrained.tokenizer), _settings_of(pretrained), device)
-
-
-def _score_pretrained_chat(
-    pretrained: Pretrained,
-    conversations: Iterable[list[Message]],
-    context: int,
-    device: hardware.Device,
-    notify: Notify,
-) -> Score:
-    chat = pretrained.for_chat()
-    settings = _settings_of(chat).model_copy(update={"context": min(context, chat.max_context)})
-    return _score_chat(chat.load().model, ChatTemplate(chat.tokenizer), conversations, settings, device, notify)
+        scorer = _Scorer.of(pretrained, task_of(source), PACKED_CONTEXT, target)
+        return scorer.score(Corpus(source, Path(folder)).pieces(), notify)
 
 
 def _corpus(name: str, record: Record, folder: Path, notify: Notify) -> Corpus:
     """The run's columns of conversations are tried first, and its text column only if the source needs it."""
-    plain = ReadOptions(notify=notify, for_assistant=record.is_chat)
+    plain = ReadOptions(notify=notify, for_assistant=record.task.takes_messages)
     own = ReadOptions.from_settings(record.settings.model_dump(), notify)
     first, second = (own, replace(plain, encoding=own.encoding)) if own.chat else (plain, own)
     try:
@@ -128,33 +132,7 @@ def _corpus(name: str, record: Record, folder: Path, notify: Notify) -> Corpus:
     return Corpus(source, folder)
 
 
-def _score_chat(
-    model: LanguageModel,
-    template: ChatTemplate,
-    conversations: Iterable[list[Message]],
-    settings: Settings,
-    device: hardware.Device,
-    notify: Notify,
-) -> Score:
-    fitter, micro_batch = Fitter(template, settings.context + 1), hardware.max_micro_batch(settings, device, 64)
-    with evaluating(model.to(device.torch), "fp32"):
-        result = score_chat(model, fitter.fit(conversations), settings.context, micro_batch)
-    for notice in fitter.notices("conversations to score"):
-        notify(notice)
-    return result
-
-
-def _segments(pieces: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[tuple[Tokens, float]]:
-    return itertools.chain([(tokenizer.separator[-1:], 0)], measured_tokens(pieces, tokenizer))
-
-
-def _documents(tokens: Tokens, tokenizer: Tokenizer) -> Iterator[Piece]:
-    for document in np.split(tokens[1:], np.flatnonzero(tokens[1:] == tokenizer.end_of_text) + 1):
-        yield Piece(document, tokenizer.ends_document(document))
-
-
-def _score(
-    model: LanguageModel, segments: Iterable[tuple[Tokens, float]], settings: Settings, device: hardware.Device
-) -> Score:
-    with evaluating(model.to(device.torch), "fp32"):
-        return score(model, segments, settings.context, hardware.max_micro_batch(settings, device, 64))
+def _decoded(pieces: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[Piece]:
+    """Our token ids mean nothing to another model."""
+    for is_text, group in itertools.groupby(pieces, lambda piece: isinstance(piece.content, str)):
+        yield from group if is_text else (Piece(tokenizer.decode(map(int, ids)), ends) for ids, ends in joined(group))

@@ -94,7 +94,7 @@ def _metadata(record: Record, frozen: Base | None) -> dict[str, Any]:
     return ModelCardData(
         library_name="peft" if frozen else "transformers",
         pipeline_tag="text-generation",
-        tags=["nanogpt", RUN_TAG, *["lora"] * bool(frozen), *["conversational"] * record.is_chat],
+        tags=["nanogpt", RUN_TAG, *["lora"] * bool(frozen), *["conversational"] * record.task.takes_messages],
         datasets=[source.hub.repo] if source.hub else None,
         base_model=base if base and re.fullmatch(r"[\w-][\w.-]*/[\w.-]+", base) else None,
     ).to_dict()
@@ -122,7 +122,7 @@ def _parts(name: str, record: Record, samples: Samples, tasks: Scores, frozen: B
         figures["Validation loss"] = f"{record.val_loss:.3f} (perplexity {perplexity(record.val_loss):.1f})"
     paths = {"data", "val_data", "init_from", "tokenizer"}
     shown = settings.model_dump(exclude_none=True, exclude_unset=True, exclude=paths)
-    does = "answers in a chat" if record.is_chat else "continues text"
+    does = "answers in a chat" if record.task.takes_messages else "continues text"
     return {
         "title": f"# {_code(name)}",
         "summary": f"A causal language model {'fine-tuned' if base else 'trained from scratch'} with nanogpt on "
@@ -210,9 +210,9 @@ def pipeline_line(record: Record, model: str) -> str:
 
 def generating_lines(record: Record) -> str:
     """Python that calls the pipeline `generate`, within the context even if each byte of the prompt is a token."""
-    room = record.settings.context - (len(_QUESTION) + _TURN_TOKENS if record.is_chat else len(_PROMPT) + 1)
-    limit = f"max_new_tokens={max(1, min(room, 200 if record.is_chat else 50))}"
-    if not record.is_chat:
+    room = record.settings.context - (len(_QUESTION) + _TURN_TOKENS if record.task.takes_messages else len(_PROMPT) + 1)
+    limit = f"max_new_tokens={max(1, min(room, 200 if record.task.takes_messages else 50))}"
+    if not record.task.takes_messages:
         return f'print(generate("{_PROMPT}", {limit})[0]["generated_text"])'
     return f"""messages = [{{"role": "user", "content": "{_QUESTION}"}}]
 print(generate(messages, {limit})[0]["generated_text"][-1]["content"])"""

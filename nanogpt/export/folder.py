@@ -13,7 +13,7 @@ from nanogpt.errors import UserError
 from nanogpt.export.verify import check_logits
 from nanogpt.io.files import atomic_write
 from nanogpt.model.adapter import read_adapter
-from nanogpt.model.spec import spec_for_config
+from nanogpt.model.folder import spec_for_config
 from nanogpt.store.checkpoint import DESCRIPTION_FILES, MODEL_FILES
 
 

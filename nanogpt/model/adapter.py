@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from nanogpt.config.settings import REPO_ID
-from nanogpt.errors import UserError
+from nanogpt.errors import Remedy, UserError
 from nanogpt.io.hub_client import hub, hub_errors
 from nanogpt.model.spec import ADAPTER_CONFIG, Config
 
@@ -53,8 +53,11 @@ class Base(NamedTuple):
     def missing(self) -> UserError:
         return UserError(
             "This run is an adapter on a local model, and its copy of that model is missing or has changed. The run "
-            f"is untouched. Train it once with the --init-from that it began with, or copy {self.kept_in(Path())} "
-            "into its folder from where it was made."
+            "is untouched.",
+            Remedy(
+                "Copy $base into its folder from where it was made, or train it once with its first $init_from.",
+                base=str(self.kept_in(Path())),
+            ),
         )
 
 

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from nanogpt.data.chat.packing import FIRST, ID_MASK, LABEL
-
-IGNORED = -100  # a label that adds nothing to the loss, as in `F.cross_entropy` and `transformers`
+from nanogpt.data.chat.packing import IGNORED as IGNORED
 
 
 class Batch(NamedTuple):

@@ -21,7 +21,7 @@ from nanogpt.model.adapter import BASE_FILES
 from nanogpt.model.batch import IGNORED, Batch, packed_mask
 from nanogpt.model.interface import Compiler, LanguageModel, trainable_state
 from nanogpt.model.modeling_ngram import NGramConfig, NGramForCausalLM
-from nanogpt.model.remote_code import without_code
+from nanogpt.model.spec import without_code
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from nanogpt.config.settings import DeviceKind
 from nanogpt.store.record import Record
 from nanogpt.train import estimates
-from nanogpt.train.clock import closing_margin
-from nanogpt.train.request import CHUNK_SECONDS
+from nanogpt.train.estimates import CHUNK_SECONDS, closing_margin
 
 MIN_STEPS = 10  # on the slider
 MAX_SECONDS = 120  # of steps in one chunk

@@ -8,9 +8,9 @@ from nanogpt import units
 from nanogpt.config.presets import LENGTHS
 from nanogpt.config.settings import MAX_STEPS, DeviceKind, Settings
 from nanogpt.errors import UserError
-from nanogpt.model.spec import spec_for
+from nanogpt.plan.advice import MEMORISING
 from nanogpt.plan.cost import Cost
-from nanogpt.plan.plan import MEMORISING, total_steps
+from nanogpt.plan.estimate import total_steps
 from nanogpt.store.phase import Phase, Rate
 from nanogpt.store.record import Record
 from nanogpt.train import estimates
@@ -121,6 +121,6 @@ def describe_more(before: Record, after: Record, more: More) -> str:
     notices = [f"Training {more} more."]
     if (passes := after.total_steps * after.settings.tokens_per_step / max(1, after.data.tokens)) > 1:
         notices.append(f"That is more than the data holds: by its end the run will have read it {passes:,.1f} times.")
-        if spec_for(after.settings).for_repeated_data(after.settings):
+        if after.settings.ngram_rows and after.settings.ngram_lr:
             notices.append(MEMORISING)
     return " ".join(notices)

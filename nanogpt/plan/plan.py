@@ -1,218 +1,219 @@
-"""Sizes a run before any device time is spent."""
+"""A new run's settings: what the user asked for, and a default for all the rest.
+
+`plan` decides them in order, so no step reads a value that a later one changes. docs/performance.md has the
+measurements behind the numbers. To ask for a value that would have been chosen anyway changes nothing.
+"""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from nanogpt import units
-from nanogpt.config.presets import LENGTHS, SIZES
-from nanogpt.config.settings import MAX_STEPS, DeviceKind, Overrides, Settings, typed
-from nanogpt.errors import UserError
-from nanogpt.hub.repos import MAX_COMMITS
-from nanogpt.model.spec import LORA_RANK, new_settings, spec_for
-from nanogpt.train import estimates, hardware
-from nanogpt.train.estimates import BUDGET_AIM
-from nanogpt.train.request import CHUNK_SECONDS
+from nanogpt.config.settings import DeviceKind, Overrides, Settings, checked, typed
+from nanogpt.data.tasks.task import Measure, Survey
+from nanogpt.data.tokenizer import GPT2_SIZE
+from nanogpt.errors import Remedy, UserError
+from nanogpt.model.spec import spec_for
+from nanogpt.plan import shape
+from nanogpt.plan.estimate import MANY_PASSES, Estimate, Machine, check_memory, total_steps
+from nanogpt.train import estimates
 
-FREE_SECONDS = 300  # of GPU time in a free account's day, which a plan is set against
-TOKENS_PER_PARAMETER = 10  # a budget buys the largest model that it can train on this many
-TINY_BUDGET_BATCH, AMPLE_TOKENS = 16, 500_000  # more learning a second than the preset's 8, if the data lasts
-MANY_PASSES = 4  # beyond about this many, repeating data teaches little
-MEMORISING = (
-    "N-gram tables memorise text in one pass, so a second pass will make this model worse. "
-    "The weights that validate best are kept."
-)
-_SHAPE = {"depth", "width", "heads", "kv_heads", "mlp_width", "micro_batch"}  # each must suit the preset's others
+if TYPE_CHECKING:
+    from nanogpt.hub.pretrained import Pretrained
 
+CONTEXTS = {"cpu": (256, 512, 1024), "gpu": (256, 512, 1024, 2048)}  # few, so that compiled kernels are reused
+HELD_WHOLE = 0.98  # the share of examples that the context should hold
+MIN_STEPS = 50  # fewer do not teach a habit
+MAX_STEP_TOKENS = {"cpu": 2048, "gpu": 8192}  # for examples
+# A fact needs a dozen passes or more, and a habit about 3,000 examples. A small sheet may be either.
+FEWEST_EPOCHS, MOST_EPOCHS, EXAMPLES = 3, 16, 3000
+WARMUP_SHARE, MAX_WARMUP_STEPS = 0.05, 100
+ROWS_PER_TOKEN, MOST_TABLE_PARAMETERS = 32, 2**25  # every chunk restores and saves n-gram tables on the GPU's clock
+BUDGET_MARGIN, OPEN_ENDED_MARGIN = 2, 10  # how many times its estimated steps such a run may come to take
+CURVE_POINTS, MIN_EVAL_EVERY = 20, 5
+SAVING_SECONDS, SAVING_SHARE = 5, 0.1  # setting best weights aside may take the greater, in the whole run
 
-def sized_settings(
-    overrides: Overrides,
-    kind: DeviceKind,
-    base: Overrides | None = None,
-    *,
-    default_budget: float | None = None,
-    data_tokens: float = math.inf,
-) -> Settings:
-    """A new run's settings. With no preset given, the budget or else the kind of device picks one.
-
-    Little data gets a smaller one, unless the user has shaped the model.
-    """
-    overrides, base = typed(overrides), dict(base or {})
-    chooses_size = "preset" not in overrides and not base
-    if chooses_size:
-        budget = overrides.get("budget")
-        overrides["preset"] = _size_for(budget, kind) if budget else "small" if kind == "gpu" else "tiny"
-    if (
-        default_budget
-        and overrides.get("preset", "small") == "small"
-        and not any(overrides.get(key) for key in LENGTHS)
-    ):
-        base |= {"steps": None, "budget": default_budget}
-    if chooses_size and not overrides.keys() & _SHAPE:
-        overrides["preset"] = min(overrides["preset"], _size_for_data(data_tokens), key=SIZES.index)
-        if overrides["preset"] == "tiny" and overrides.get("budget") and data_tokens >= AMPLE_TOKENS:
-            base |= {"batch_size": TINY_BUDGET_BATCH}
-    return new_settings(overrides, base)
-
-
-def _size_for(budget: float, kind: DeviceKind) -> str:
-    def is_affordable(name: str) -> bool:
-        settings = new_settings({"preset": name, "budget": budget})
-        parameters = estimates.count_parameters(settings)
-        return total_steps(settings, parameters, kind) * settings.tokens_per_step >= TOKENS_PER_PARAMETER * parameters
-
-    return next(filter(is_affordable, reversed(SIZES)), SIZES[0])
-
-
-def _size_for_data(tokens: float) -> str:
-    """The largest with no more parameters than the data has tokens."""
-    fitting = (name for name in reversed(SIZES) if estimates.count_parameters(new_settings({"preset": name})) <= tokens)
-    return next(fitting, SIZES[0])
-
-
-def total_steps(settings: Settings, parameters: int, kind: DeviceKind, data_tokens: int | None = None) -> int:
-    """For an open-ended run, those of a free day."""
-    settings = _as_planned(settings, parameters, kind, data_tokens)
-    if settings.budget:
-        compiles = settings.compile is not False and estimates.repays_compiling(
-            settings, parameters, kind, 0, settings.budget
-        )
-        seconds = BUDGET_AIM * settings.budget - compiles * estimates.OVERHEADS[kind].compile_seconds
-        seconds -= estimates.base_seconds(settings, parameters, kind)
-        steps = round(seconds / estimates.step_seconds(settings, parameters, kind))
-    elif settings.epochs and data_tokens is not None:
-        steps = math.floor(settings.epochs * settings.epoch_length(data_tokens))
-    else:
-        assert settings.steps is not None
-        steps = settings.steps
-    if steps > MAX_STEPS:
-        raise UserError(f"That is {units.count(steps)} steps, and a run has at most {MAX_STEPS:,}. Make it shorter.")
-    return max(1, steps)
-
-
-def _as_planned(settings: Settings, parameters: int, kind: DeviceKind, data_tokens: int | None) -> Settings:
-    """With exactly one length: of a budget and epochs, the one that should end first."""
-    if settings.open_ended:
-        return settings.model_copy(update={"budget": FREE_SECONDS})
-    if not (settings.budget and settings.epochs):
-        return settings
-    either = (settings.model_copy(update={key: None}) for key in ("budget", "epochs"))
-    return min(either, key=lambda one: total_steps(one, parameters, kind, data_tokens))
-
-
-def check_memory(settings: Settings, parameters: int, device_memory: int, kind: DeviceKind) -> None:
-    """Refuse, before anything is allocated, what cannot fit even one sequence at a time."""
-    on_host = 8 * estimates.trained_parameters(settings, parameters)
-    needs = {
-        "on the device": (estimates.training_bytes(settings, parameters, kind), device_memory),
-        "on this machine, to save it": (on_host, hardware.cpu().memory),
-    }
-    for where, (needed, available) in needs.items():
-        if needed > available:
-            way_out = "Choose a smaller model" if settings.init_from else "Lower depth, width or vocab_size"
-            if settings.init_from and spec_for(settings).uses_transformers and not settings.lora_rank:
-                way_out = f"Set lora_rank={LORA_RANK} to train only an adapter, choose a smaller model"
-            raise UserError(
-                f"A model of {units.count(parameters)} parameters at a context of {settings.context:,} does not fit: "
-                f"it needs {units.size(needed)} {where}, which has {units.size(available)}. "
-                f"{way_out}, or lower context or batch_size."
-            )
+Decided = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Plan:
-    preset: str
-    device: DeviceKind
-    depth: int
-    width: int
-    context: int
-    vocab_size: int
-    parameters: int
-    total_steps: int
-    tokens: int
-    passes: float | None  # over the data, if that is known
-    seconds: float
-    free_days: int  # of a free account's ZeroGPU quota
-    open_ended: bool  # if so, the figures are those of its first free day
-    lora_rank: int
-    trained_parameters: int
-    # These are modelled, as `seconds` is.
-    memory_bytes: int  # on the device
-    checkpoint_bytes: int
-    restore_seconds: float  # in each chunk
-    save_seconds: float
-    hub_bytes: int  # the most that a repo holds before its history is squashed
+    settings: Settings
+    estimate: Estimate
+    data_tokens: int | None  # in an epoch
+    measure: Measure | None = field(compare=False)
 
-    @classmethod
-    def of(
-        cls,
-        settings: Settings,
-        parameters: int,
-        kind: DeviceKind,
-        data_tokens: int | None = None,
-        device_memory: int = estimates.ZEROGPU_MEMORY,
-    ) -> "Plan":
-        settings = _as_planned(settings, parameters, kind, data_tokens)
-        steps = total_steps(settings, parameters, kind, data_tokens)
-        saving = estimates.save_seconds(settings, parameters)
-        restoring = estimates.STARTUP_SECONDS + estimates.base_seconds(settings, parameters, kind)
-        restoring += 0.75 * saving  # the best weights are not read
-        seconds = settings.budget or steps * estimates.step_seconds(settings, parameters, kind)
-        chunks = math.ceil(seconds / CHUNK_SECONDS)
-        if not settings.budget:
-            compiles = estimates.repays_compiling(settings, parameters, kind, steps, None)
-            seconds += compiles * estimates.OVERHEADS[kind].compile_seconds + chunks * (restoring + saving)
-        tokens, checkpoint = steps * settings.tokens_per_step, estimates.checkpoint_bytes(settings, parameters)
-        fitting = hardware.micro_batch_in(device_memory, kind, settings, settings.batch_size, parameters)
-        return cls(
-            preset=settings.preset,
-            device=kind,
-            **settings.model_dump(include={"depth", "width", "context", "vocab_size"}),
-            parameters=parameters,
-            total_steps=steps,
-            tokens=tokens,
-            passes=tokens / data_tokens if data_tokens else None,
-            seconds=seconds,
-            free_days=math.ceil(seconds / FREE_SECONDS),
-            open_ended=bool(settings.open_ended),
-            lora_rank=settings.lora_rank,
-            trained_parameters=estimates.trained_parameters(settings, parameters),
-            memory_bytes=estimates.training_bytes(settings, parameters, kind, settings.micro_batch or fitting),
-            checkpoint_bytes=checkpoint,
-            restore_seconds=restoring,
-            save_seconds=saving,
-            hub_bytes=checkpoint * (1 + min(chunks, MAX_COMMITS)),
-        )
+
+def plan(overrides: Overrides, machine: Machine, base: "Pretrained | None" = None, data: Survey | None = None) -> Plan:
+    """It reads the config of `base`, never its weights. Without `data`, it assumes that there is plenty of text."""
+    asked = {key: value for key, value in typed(overrides).items() if value is not None}
+
+    def decide(defaults: Decided) -> Settings:
+        return s.model_copy(update={key: value for key, value in defaults.items() if key not in asked})
+
+    # 1. The shape, with the context, batch and length that its preset or base model would have on any data.
+    s = shape.of_base(asked, machine, base, data) if base else shape.from_scratch(asked, machine, data)
+
+    # 2. The tokenizer, which has the last word on the vocabulary.
+    measure = data.measure(s, base.tokenizer if base else None) if data else None
+    if measure:
+        s = s.model_copy(update={"system_prompt": measure.system_prompt} | ({} if base else _vocabulary(s, measure)))
+
+    # 3. The context.
+    if measure and measure.examples:
+        s = decide({"context": _context_for(measure, machine.kind, base.max_context if base else math.inf)})
+    sizing = _Sizing(asked, machine, base, measure.tokens(s.context) if measure else None)
+
+    # 4. The batch, and 5. the length.
+    if measure and measure.examples:
+        s = decide(sizing.batch_of_examples(s))
+        s = decide(sizing.epochs_of_examples(s, measure.examples))
+    elif measure:
+        s = decide(sizing.batch_of_text(s))
+        s = decide(sizing.epochs_of_text(s))
+    if measure and s.epochs:
+        sizing = _Sizing(asked, machine, base, measure.counted_tokens(s.context))
+    if measure and (measure.examples or s.epochs):
+        most = MAX_WARMUP_STEPS if measure.examples else s.warmup_steps
+        s = decide({"warmup_steps": min(most, round(WARMUP_SHARE * sizing.steps(s)))})
+    if spec_for(s).has_memory:
+        s = decide(sizing.ngram_tables(s))
+    s = decide(sizing.validations(s))
+
+    # 6. The rates.
+    s = checked(dict(decide(_rates(s))))
+
+    # 7. The memory.
+    parameters = base.parameters if base else estimates.count_parameters(s)
+    check_memory(s, parameters, machine)
+    if data and sizing.tokens is not None and not data.has_examples:
+        _check_enough(s, sizing.tokens, data.bytes)
+    return Plan(s, Estimate.of(s, parameters, machine, sizing.tokens), sizing.tokens, measure)
+
+
+def new_settings(overrides: Overrides) -> Settings:
+    """Those of a model from scratch, whatever the device and the data: `tiny`, unless another preset is named."""
+    return plan({"preset": "tiny", **overrides}, Machine("cpu", memory=2**62, host_memory=2**62)).settings
+
+
+def _vocabulary(s: Settings, measure: Measure) -> Decided:
+    name, size = measure.tokenizer_name, measure.tokenizer.size
+    is_padded = name == "gpt2" and GPT2_SIZE <= size <= s.vocab_size
+    if name not in ("gpt2", "bpe", "bytes") and Path(name).is_dir():
+        name = str(Path(name).absolute())  # a relative one could pass for a Hub model's
+    return {"tokenizer": name, "vocab_size": s.vocab_size if is_padded else size}
+
+
+def _context_for(measure: Measure, kind: DeviceKind, limit: float) -> int:
+    """The smallest that holds nearly all examples, up to the model's own `limit`."""
+    needed = np.quantile(measure.lengths, HELD_WHOLE, method="higher") - 1  # the last token is only a label
+    return int(min(limit, next((size for size in CONTEXTS[kind] if size >= needed), CONTEXTS[kind][-1])))
+
+
+@dataclass(frozen=True)
+class _Sizing:
+    """The defaults that follow from how much data there is."""
+
+    asked: Overrides
+    machine: Machine
+    base: "Pretrained | None"
+    tokens: int | None  # in an epoch
+
+    def steps(self, s: Settings) -> int:
+        return total_steps(*self._model(s), self.machine.kind, self.tokens)
+
+    def _model(self, s: Settings) -> tuple[Settings, int]:
+        """And its parameters. N-gram tables are left out, because they depend on the length and cost little time."""
+        if self.base:
+            return s, self.base.parameters
+        s = s.model_copy(update={"ngram_rows": None})
+        return s, estimates.count_parameters(s)
+
+    def _passes(self, s: Settings) -> float:
+        return 0 if self.tokens is None else self.steps(s) / s.epoch_length(max(1, self.tokens))
+
+    def _rows(self, s: Settings) -> int:
+        return (self.tokens or 0) // (s.context + 1)
+
+    def _batch_within(self, s: Settings, most: int) -> int:
+        """A power of two, times what it takes to be shared among processes and micro-batches."""
+        multiple = (s.micro_batch or 1) * self.machine.processes
+        return multiple << max(0, (most // multiple).bit_length() - 1)
 
     @property
-    def warning(self) -> str | None:
-        if self.passes is None or self.passes <= MANY_PASSES:
-            return None
-        return (
-            f"This plan repeats the data about {self.passes:,.0f} times, so the model will start to memorise it. "
-            "The weights that validate best are kept; more text or a shorter run would do better."
-        )
+    def _may_end_early(self) -> bool:
+        return not any(map(self.asked.get, ("steps", "epochs", "open_ended")))
 
-    def facts(self) -> dict[str, str]:
-        shape = f"{self.depth} layers × {self.width}, context {self.context:,}, vocabulary {self.vocab_size:,}"
-        facts = {
-            "Model": shape,
-            **({"Length": f"open-ended; these are for {units.duration(self.seconds)}"} if self.open_ended else {}),
-            "Parameters": units.count(self.parameters),
-            "Steps": f"{self.total_steps:,}",
-            "Tokens": units.count(self.tokens),
-        }
-        if self.lora_rank:
-            facts["Parameters"] += f", frozen; a LoRA adapter of rank {self.lora_rank} trains about "
-            facts["Parameters"] += units.count(self.trained_parameters)
-        if self.passes is not None:
-            facts["Passes over the data"] = f"{self.passes:,.2f}" if self.passes >= 0.01 else "under 0.01"
-        facts[f"{self.device.upper()} time"] = f"about {units.duration(self.seconds)}"
-        if self.device == "gpu" and not self.open_ended:
-            facts["Days of free quota"] = f"{self.free_days:,}"
-        memory = "GPU memory" if self.device == "gpu" else "Memory"
-        return facts | {
-            f"{memory} (modelled)": f"up to {units.size(self.memory_bytes)}",
-            "Checkpoint (modelled)": f"{units.size(self.checkpoint_bytes)}, {math.ceil(self.restore_seconds):,} s to "
-            f"restore and {math.ceil(self.save_seconds):,} s to save",
-            "Hub storage (modelled)": f"up to {units.size(self.hub_bytes)}",
-        }
+    def _in_epochs(self, epochs: int) -> Decided:
+        """A budget that the user gave still holds, in case the steps are slower than estimated."""
+        return {"steps": None, "epochs": epochs, "budget": None}
+
+    def batch_of_examples(self, s: Settings) -> Decided:
+        """The largest that leaves enough steps."""
+        most = min(FEWEST_EPOCHS * self._rows(s) // MIN_STEPS, MAX_STEP_TOKENS[self.machine.kind] // s.context)
+        return {"batch_size": self._batch_within(s, most)}
+
+    def epochs_of_examples(self, s: Settings, examples: int) -> Decided:
+        epochs = min(MOST_EPOCHS, max(FEWEST_EPOCHS, EXAMPLES // examples))
+        epochs = max(epochs, math.ceil(MIN_STEPS / s.epoch_length(self.tokens or 1)))
+        ends_sooner = s.budget and self._passes(s) < epochs
+        return self._in_epochs(epochs) if self._may_end_early and not ends_sooner else {}
+
+    def batch_of_text(self, s: Settings) -> Decided:
+        """At most the whole text. If the text decides the length, small enough for its passes to take enough steps."""
+        batch = s.batch_size if s.batch_size <= self._rows(s) else self._batch_within(s, self._rows(s))
+        most = MANY_PASSES * self._rows(s) // MIN_STEPS
+        if batch > most and (s.epochs or self.epochs_of_text(s.model_copy(update={"batch_size": batch}))):
+            batch = self._batch_within(s, most)
+        return {"batch_size": batch}
+
+    def epochs_of_text(self, s: Settings) -> Decided:
+        return self._in_epochs(MANY_PASSES) if self._may_end_early and self._passes(s) > MANY_PASSES else {}
+
+    def ngram_tables(self, s: Settings) -> Decided:
+        """They learn their text by heart in one pass, and a second does harm. docs/ngram.md has the measurements."""
+        margin = OPEN_ENDED_MARGIN if s.open_ended else BUDGET_MARGIN if s.budget else 1
+        may_repeat = margin * self._passes(s) > 1
+        if self.base:
+            return {"ngram_lr": 0.0 if may_repeat and s.ngram_rows else 0.02}
+        rows = min(ROWS_PER_TOKEN * s.vocab_size, MOST_TABLE_PARAMETERS // s.width)
+        return {"ngram_rows": 0 if may_repeat and s.ngram_lr != 0 else rows, "ngram_lr": 0.2}
+
+    def validations(self, s: Settings) -> Decided:
+        """A run that repeats its data may be at its best long before a chunk ends, so it validates in between."""
+        if self.tokens is None or self._passes(s) <= 1:
+            return {}
+        steps, step_seconds = self.steps(s), estimates.step_seconds(*self._model(s), self.machine.kind)
+        best_seconds = estimates.save_seconds(*self._model(s)) / 4  # the weights alone
+        affordable = max(SAVING_SECONDS, SAVING_SHARE * steps * step_seconds) / best_seconds
+        wanted = min(steps / CURVE_POINTS, s.epoch_length(self.tokens))
+        every = round(max(wanted, MIN_EVAL_EVERY, steps / affordable))
+        return {"eval_every": every} if every < min(steps, estimates.CHUNK_SECONDS / step_seconds) else {}
+
+
+def _rates(s: Settings) -> Decided:
+    """Where one rate serves every weight, that is the user's or the preset's `lr`, if there is one."""
+    is_gpt2_like, has_lr = spec_for(s).uses_transformers, "lr" in s.model_fields_set
+    if s.lora_rank or (s.optimizer == "adamw" and (s.init_from or is_gpt2_like)):
+        lr = s.lr if has_lr else 1e-3 if s.lora_rank else 1e-4 if s.init_from else 3e-4
+        return {"lr": lr, "embedding_lr": lr, "head_lr": lr}
+    width_scale = s.width / 128
+    batch_scale = min(2, max(1, s.tokens_per_step / 2048) ** 0.5)  # measured up to four times the batch
+    matrix_lr = {"muon": 0.02, "adamuon": 0.01 / width_scale**0.5, "adamw": 0.003 / width_scale}[s.optimizer]
+    head_lr = 0.01 / width_scale**0.5
+    # GPT-2's embedding is small, not normed, and often the head.
+    rates = {"lr": batch_scale * matrix_lr, "embedding_lr": head_lr if is_gpt2_like else 0.4, "head_lr": head_lr}
+    return {key: rate / (10 if s.init_from else 1) for key, rate in rates.items()} | ({"lr": s.lr} if has_lr else {})
+
+
+def _check_enough(s: Settings, tokens: int, size: int) -> None:
+    if tokens < (needed := s.batch_size * (s.context + 1)):
+        bytes_per_token = min(5, size / tokens) if tokens else 4
+        enough = units.size(1.1 * needed * bytes_per_token + 1000)
+        raise UserError(
+            f"There is too little text: {tokens:,} tokens after validation is set aside, and a step takes {needed:,}.",
+            Remedy("Give at least $size, or lower $batch_size or $context.", size=enough),
+        )

@@ -13,7 +13,8 @@ from nanogpt.errors import Problem, UserError
 from nanogpt.hub import catalog
 from nanogpt.hub.catalog import Entry, Summary
 from nanogpt.store.metrics import MAX_CHARTED, History, Point
-from nanogpt.store.record import Count, Record, bits_per_byte
+from nanogpt.store.phase import Count
+from nanogpt.store.record import Record, bits_per_byte
 
 LIST_HEADER = ("Run", "State", "Step", "Bits per byte", "Time", "Where")
 

@@ -18,8 +18,9 @@ from nanogpt.store import checkpoint, tensorboard
 from nanogpt.store.checkpoint import Checkpoint, Damaged
 from nanogpt.store.live import ChunkReport
 from nanogpt.store.record import Record
+from nanogpt.train.estimates import CHUNK_SECONDS
 from nanogpt.train.preload import may_compile, preload
-from nanogpt.train.request import CHUNK_SECONDS, ChunkRequest
+from nanogpt.train.request import ChunkRequest
 from nanogpt.train.stoppable import Stopped, unless_stopped
 
 FIRST_CHUNK_SECONDS = 15  # short, so that the device waits for few tokens

@@ -3,29 +3,19 @@
 import shutil
 import threading
 
-import numpy as np
-
 from nanogpt.data.corpus import Corpus
-from nanogpt.data.stream import chat_stream, token_stream
-from nanogpt.data.tokenizer import Tokenizer
 from nanogpt.store.checkpoint import Checkpoint
-from nanogpt.store.prompting import chat_template_for
 from nanogpt.store.run import RunFolder
 from nanogpt.train.request import Window
 
 
 class Prefetcher:
     def __init__(self, run: RunFolder, checkpoint: Checkpoint) -> None:
-        record, tokenizer = checkpoint.record, Tokenizer.load(checkpoint.folder)
-        settings, row = record.settings, record.settings.context + 1
-        corpus = Corpus(record.data.train, run.data)
-        self.token_bytes = np.dtype(np.uint32 if record.is_chat else tokenizer.dtype).itemsize
-        order = (record.data.held_out, settings.seed, row, record.cursor)
-        if record.is_chat:  # the template imports transformers, which must not happen in a thread beside a fork
-            self._stream = chat_stream(corpus, chat_template_for(record, tokenizer), *order)
-        else:
-            self._stream = token_stream(corpus, tokenizer, *order)
-        self._step_tokens = settings.batch_size * row
+        record, task = checkpoint.record, checkpoint.task()
+        corpus, settings = Corpus(record.data.train, run.data), record.settings
+        # Made here: a task may import transformers, which must not happen in a thread beside a fork.
+        self._stream = task.stream(corpus, record.data.held_out, settings.seed, record.cursor)
+        self.token_bytes, self._step_tokens = task.token_bytes, settings.batch_size * (settings.context + 1)
         self._folder = run.scratch("tokens")
         self._changed = threading.Condition()
         self._windows: list[Window] = []

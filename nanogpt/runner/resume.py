@@ -9,7 +9,7 @@ from nanogpt import units
 from nanogpt.backends import events
 from nanogpt.backends.events import Waiting
 from nanogpt.backends.local import Backend
-from nanogpt.errors import UserError
+from nanogpt.errors import Remedy, UserError
 from nanogpt.hub import claim, mirror
 from nanogpt.hub.choice import Choice, choose
 from nanogpt.hub.pretrained import fetch_base
@@ -57,8 +57,11 @@ def open_run(
         raise checkpoint.missing(run)
     else:
         yield Waiting("Reading the data")
-        home, is_chat = run.folder.parent, request.for_assistant
-        new = create.draft(overrides, backend, run.data, notify, request.uploads, home, for_assistant=is_chat)
+        home, uploads = run.folder.parent, request.uploads
+        new = create.draft(overrides, backend, run.data, notify, uploads, home, for_assistant=request.for_assistant)
+        if new.pretrained:
+            yield Waiting(f"Loading {new.pretrained.name}")
+        new = create.with_weights_checked(new, notify)
         record = new.record
     backend.kind(record.settings.device)  # a device that is not there is named now
     if record.settings.tensorboard:
@@ -138,8 +141,8 @@ def _require_private_data(run: RunFolder, current: Checkpoint) -> None:
     lacking = complete(run, record, [part for part in inventory.data_parts(record) if part.is_needed])
     if (lacking and record.is_redacted) or record.settings.system_prompt == PRIVATE:
         raise UserError(
-            "This run's data is private, and only its owner's token can fetch it. The run is untouched. "
-            "Set HF_TOKEN to that, or start a new run from this one with --init-from."
+            "This run's data is private, and only its owner's token can fetch it. The run is untouched.",
+            Remedy("Use that as $token, or start a new run from this one with $init_from."),
         )
 
 

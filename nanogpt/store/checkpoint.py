@@ -12,10 +12,13 @@ from pathlib import Path
 
 from pydantic_core import from_json
 
+from nanogpt.data.chat.prompts import CONFIG, with_system_prompt
 from nanogpt.data.source import digest
+from nanogpt.data.tasks import Task
+from nanogpt.data.tokenizer import Tokenizer
 from nanogpt.errors import Remedy, UserError
 from nanogpt.io.files import atomic_write
-from nanogpt.model.spec import ADAPTER_CONFIG, ADAPTER_WEIGHTS, SPECS, WEIGHTS, ModelSpec, spec_for
+from nanogpt.model.spec import ADAPTER_CONFIG, ADAPTER_WEIGHTS, FILES, SPECS, WEIGHTS, spec_for
 from nanogpt.store.formats import FORMAT, is_pushed_whole, upgraded
 from nanogpt.store.record import Record
 from nanogpt.store.run import RunFolder, home
@@ -25,7 +28,7 @@ RECORD = "run.json"
 OPTIMIZER = "optimizer.safetensors"
 BEST = "best"
 _LATEST_TIME = 2**33  # that can still be shown as a date
-MODEL_FILES = (*ModelSpec.files, "tokenizer.json", "tokenizer_config.json")
+MODEL_FILES = (*FILES, "tokenizer.json", "tokenizer_config.json")
 DESCRIPTION_FILES = tuple(name for name in MODEL_FILES if name != WEIGHTS)
 ADAPTER_FILES = (ADAPTER_WEIGHTS, ADAPTER_CONFIG, *DESCRIPTION_FILES)
 
@@ -47,8 +50,8 @@ class Checkpoint:
     folder: Path
     record: Record
     digests: dict[str, str]
-    trained_at: float | None = None  # Unix time of its last step. Version 0.1 stored none.
-    is_pushed_whole: bool = False  # a model repo that holds it holds the run's private files too
+    trained_at: float | None = None  # Unix time of its last step. An old run may have none.
+    format: int = FORMAT
 
     @classmethod
     def read(cls, folder: Path) -> "Checkpoint":
@@ -94,6 +97,20 @@ class Checkpoint:
 
     def model_folder(self, *, best: bool) -> Path:
         return self.folder / BEST if best and self.record.best else self.folder
+
+    def task(self, kind: type[Task] | None = None) -> Task:
+        """The run's own, or another `kind` with the run's tokenizer, context and system prompt."""
+        record, tokenizer = self.record, Tokenizer.load(self.folder)
+        return (kind or record.task)(tokenizer, record.settings.context, record.system_prompt, record.data.train.rules)
+
+    def add_system_prompt(self) -> None:
+        """Write it into a snapshot's chat template, for whatever chats with the model or exports it. A run's own files
+        lack it, because it is the user's text."""
+        if prompt := self.record.system_prompt:
+            config = with_system_prompt(Tokenizer.load(self.folder), prompt).files[CONFIG]
+            for best in (False, True):
+                with atomic_write(self.model_folder(best=best) / CONFIG) as partial:  # the old file is a hard link
+                    partial.write_bytes(config)
 
 
 def name_of(number: int) -> str:

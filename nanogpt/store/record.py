@@ -11,6 +11,7 @@ from nanogpt.config.settings import MAX_STEPS, Precision, Settings
 from nanogpt.data.corpus import Cursor
 from nanogpt.data.source import FrozenModel, Source
 from nanogpt.data.stream import Span
+from nanogpt.data.tasks import Task, task_of
 from nanogpt.store.phase import Count, Phase, Seconds
 
 VALIDATION_FILE = "validation.safetensors"  # in the run's data folder
@@ -131,9 +132,13 @@ class Record(FrozenModel):
         return f"{self.step:,}" + ("" if end is None else f" of {about}{end:,}")
 
     @property
-    def is_chat(self) -> bool:
-        """Whether it trains on conversations."""
-        return self.data.train.chat is not None
+    def task(self) -> type[Task]:
+        return task_of(self.data.train)
+
+    @property
+    def system_prompt(self) -> str | None:
+        """None also for someone else's run, whose own is private."""
+        return None if self.settings.system_prompt == PRIVATE else self.settings.system_prompt
 
     @property
     def tokens(self) -> int:

@@ -9,7 +9,8 @@ from pydantic import Field, TypeAdapter, ValidationError
 
 from nanogpt.data.source import FrozenModel
 from nanogpt.io.files import atomic_write
-from nanogpt.store.record import Count, Lineage, Record, descends
+from nanogpt.store.phase import Count
+from nanogpt.store.record import Lineage, Record, descends
 
 FILE = "scores.json"
 MAX_KEPT = 100

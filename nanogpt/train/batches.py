@@ -27,7 +27,7 @@ class Batches:
                 flat[low - start : high - start] = torch.from_numpy(ids)
         world.broadcast(self._tokens)
         # LABEL is the sign bit. The counts come to the host once, so that no step waits for them.
-        self._label_counts = (self._tokens[:, :, 1:] < 0).sum(dim=2).cpu() if record.is_chat else None
+        self._label_counts = (self._tokens[:, :, 1:] < 0).sum(dim=2).cpu() if record.task.is_packed else None
 
     def __getitem__(self, step: int) -> Batch:
         index = step - self._first_step

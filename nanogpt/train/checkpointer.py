@@ -32,7 +32,7 @@ def restore(last: Checkpoint, device: torch.device, world: World) -> Trainer:
     else:  # DistributedDataParallel sends it any frozen weights
         model = blank_model(config, adapter, device, dtype)
     average_from = record.phase.start if record.phase.is_averaged else None
-    trainer = Trainer(model, record.settings, record.execution, device, world, average_from)
+    trainer = Trainer(model, record.settings, record.execution, device, world, average_from, record.task.loss)
     state = trainer.state()
     if world.is_main and record.step:
         with safe_open(folder / OPTIMIZER, "pt") as file:

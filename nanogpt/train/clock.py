@@ -7,19 +7,11 @@ from collections import defaultdict
 from nanogpt.store.live import ChunkReport, Section
 from nanogpt.store.record import Pace, Record
 from nanogpt.train import estimates
-from nanogpt.train.request import CHUNK_SECONDS, ChunkRequest
+from nanogpt.train.estimates import CHUNK_SECONDS, closing_margin
+from nanogpt.train.request import ChunkRequest
 
 SYNC_SECONDS = 0.25  # of steps between two host syncs, at which Stop and the deadline are checked
 _ENOUGH_SECONDS = 2.0  # of steps, to prefer this chunk's measure of their speed to the last one's
-_SPARE_SECONDS = 1.0  # for the reply, and for the scheduler's rounding of a booking
-
-
-def closing_margin(record: Record, step_seconds: float) -> float:
-    """The seconds kept free before a deadline, to validate and save in."""
-    saving = estimates.save_seconds(record.settings, record.parameters)
-    if record.pace:  # the pace is part of the checkpoint, so it is measured before that is hashed and synced
-        return _SPARE_SECONDS + 1.5 * record.pace.closing + saving + step_seconds
-    return 1.5 + saving + (1 + record.settings.eval_batches / 2) * step_seconds
 
 
 class Clock:

@@ -1,4 +1,7 @@
-"""What a run will cost, estimated from its settings before anything has been measured."""
+"""What a run will cost, estimated from its settings before anything has been measured. This needs no torch.
+
+`parameters` is always the whole model's count, so with LoRA that of the frozen base.
+"""
 
 from typing import NamedTuple
 
@@ -27,8 +30,12 @@ ZEROGPU_MEMORY = 48 * 10**9  # of that card, the smaller of the two
 CPU_FLOPS = 1e11
 DISK_BYTES_PER_SECOND = 200e6
 STARTUP_SECONDS = 2.0  # of a chunk, before it has read any weights
+CHUNK_SECONDS = 60  # of steps, unless the user sets their number
 BUDGET_AIM = 0.96  # the share of a budget that is planned for; the rest is for steps that turn out slower
+_SPARE_SECONDS = 1.0  # for a chunk's reply, and for the scheduler's rounding of a booking
 _LAUNCH_SECONDS = 3e-6
+_CPU_ACTIVATION_BYTES = 2**29
+_CPU_TOKENS = 2048  # larger micro-batches fall out of the cache
 
 
 class Overheads(NamedTuple):
@@ -43,56 +50,112 @@ OVERHEADS: dict[DeviceKind, Overheads] = {
 }
 
 
-def count_parameters(settings: Settings) -> int:
-    return spec_for(settings).parameter_count(settings)
+def count_parameters(s: Settings) -> int:
+    """Of a model from scratch."""
+    spec, blocks = spec_for(s), 2 * s.depth * s.width * (s.width + _kv_width(s) + s.mlp_width)
+    if spec.uses_transformers:  # biases and norms, positions, and a tied head
+        return blocks + s.depth * (9 * s.width + s.mlp_width) + (s.vocab_size + s.context + 2) * s.width
+    memory = _table_parameters(s) + (5 + bool(s.ngram_rows)) * s.width if spec.has_memory else 0
+    return blocks + 2 * s.vocab_size * s.width + memory
 
 
-def step_flops(settings: Settings, parameters: int) -> float:
-    return spec_for(settings).step_flops(settings, parameters)
+def trained_parameters(s: Settings, parameters: int) -> int:
+    """An adapter's are counted as for a Llama block: four matrices in attention, and three in the MLP."""
+    return s.lora_rank * s.depth * (9 * s.width + 2 * _kv_width(s) + 3 * s.mlp_width) or parameters
 
 
-def roofline_seconds(settings: Settings, parameters: int) -> float:
+def _kv_width(s: Settings) -> int:
+    return s.width // s.heads * s.kv_heads
+
+
+def _table_parameters(s: Settings) -> int:
+    """These have no dense gradient and no moments."""
+    return (s.ngram_rows or 0) * s.width
+
+
+def step_flops(s: Settings, parameters: int) -> float:
+    """Counted as in appendix B of the PaLM paper, the usual basis of MFU. A frozen weight has no gradient."""
+    spec = spec_for(s)
+    only_indexed = 0 if spec.uses_transformers else s.vocab_size * s.width + _table_parameters(s)
+    matmuls = 6 * (trained_parameters(s, parameters) - only_indexed) + (4 * parameters if s.lora_rank else 0)
+    attention = (12 * s.depth + 2 * spec.has_memory) * s.width * s.context
+    return s.tokens_per_step * (matmuls + attention)
+
+
+def roofline_seconds(s: Settings, parameters: int) -> float:
     """A step on ZeroGPU's card, if its kernels are large enough to hide their launches."""
-    flops, traffic = step_flops(settings, parameters), spec_for(settings).step_traffic(settings, parameters)
-    return flops / ZEROGPU_CARD.flops + traffic / ZEROGPU_CARD.bytes_per_second
+    spec = spec_for(s)
+    per_token = spec.traffic_per_width * s.depth * s.width + spec.traffic_per_logit * s.vocab_size
+    if spec.has_memory:
+        per_token += (30 + 60 * bool(s.ngram_rows)) * s.width + 4 * s.context
+    traffic = s.tokens_per_step * per_token + 100 * (trained_parameters(s, parameters) - _table_parameters(s))
+    return step_flops(s, parameters) / ZEROGPU_CARD.flops + traffic / ZEROGPU_CARD.bytes_per_second
 
 
-def step_seconds(settings: Settings, parameters: int, kind: DeviceKind) -> float:
-    seconds = step_flops(settings, parameters) / CPU_FLOPS if kind == "cpu" else roofline_seconds(settings, parameters)
+def step_seconds(s: Settings, parameters: int, kind: DeviceKind) -> float:
+    seconds = step_flops(s, parameters) / CPU_FLOPS if kind == "cpu" else roofline_seconds(s, parameters)
     return max(OVERHEADS[kind].shortest_step, seconds)
 
 
-def training_bytes(settings: Settings, parameters: int, kind: DeviceKind, sequences: int = 1) -> int:
-    return spec_for(settings).training_bytes(settings, parameters, kind, sequences)
+def training_bytes(s: Settings, parameters: int, kind: DeviceKind, sequences: int = 1) -> int:
+    """What a step needs: 20 bytes a trained parameter (weights, gradients, two moments, and working copies), any
+    average or frozen base, the activations of `sequences` at once, and the batch's tokens."""
+    weights = (24 if s.open_ended else 20) * trained_parameters(s, parameters) - 12 * _table_parameters(s)
+    activations = _activation_bytes(s) * s.context * sequences
+    return weights + _frozen_bytes(s, parameters, kind) + activations + 24 * s.tokens_per_step
 
 
-def trained_parameters(settings: Settings, parameters: int) -> int:
-    return spec_for(settings).trained_parameters(settings, parameters)
+def max_micro_batch(s: Settings, parameters: int, kind: DeviceKind, memory: int, share: int) -> int:
+    """The largest divisor of `share`, one rank's part of the batch, whose activations fit in half of the `memory`
+    that any frozen base leaves."""
+    tokens = (memory - _frozen_bytes(s, parameters, kind)) // 2 // _activation_bytes(s)
+    if kind == "cpu":
+        tokens = min(_CPU_TOKENS, _CPU_ACTIVATION_BYTES // _activation_bytes(s))
+    return largest_divisor(share, at_most=tokens // s.context)
 
 
-def frozen_bytes(settings: Settings, parameters: int, kind: DeviceKind) -> int:
-    return spec_for(settings).frozen_bytes(settings, parameters, kind)
+def largest_divisor(number: int, at_most: int) -> int:
+    return next(size for size in range(max(1, min(number, at_most)), 0, -1) if number % size == 0)
 
 
-def checkpoint_bytes(settings: Settings, parameters: int) -> int:
-    """The latest weights, the best ones, two moments and any average, in fp32. A sparse table has no moments."""
-    each = 20 if settings.open_ended else 16
-    return each * trained_parameters(settings, parameters) - 8 * spec_for(settings).sparse_parameters(settings)
+def _activation_bytes(s: Settings) -> int:
+    """Of one token in a micro-batch."""
+    spec = spec_for(s)
+    memory = 32 * s.width + 8 * s.context if spec.has_memory else 0
+    return 16 * s.depth * (4 * s.width + s.mlp_width) + spec.memory_per_logit * s.vocab_size + memory
 
 
-def save_seconds(settings: Settings, parameters: int) -> float:
-    return checkpoint_bytes(settings, parameters) / DISK_BYTES_PER_SECOND
+def _frozen_bytes(s: Settings, parameters: int, kind: DeviceKind) -> int:
+    is_half = s.dtype in ("bf16", "fp16") or (s.dtype == "auto" and kind == "gpu")
+    return (2 if is_half else 4) * parameters if s.lora_rank else 0
 
 
-def base_seconds(settings: Settings, parameters: int, kind: DeviceKind) -> float:
+def checkpoint_bytes(s: Settings, parameters: int) -> int:
+    """The latest weights, the best ones, two moments and any average, in fp32."""
+    return (20 if s.open_ended else 16) * trained_parameters(s, parameters) - 8 * _table_parameters(s)
+
+
+def save_seconds(s: Settings, parameters: int) -> float:
+    return checkpoint_bytes(s, parameters) / DISK_BYTES_PER_SECOND
+
+
+def base_seconds(s: Settings, parameters: int, kind: DeviceKind) -> float:
     """To read a frozen base, which every chunk does before its first step."""
-    return frozen_bytes(settings, parameters, kind) / DISK_BYTES_PER_SECOND
+    return _frozen_bytes(s, parameters, kind) / DISK_BYTES_PER_SECOND
 
 
-def repays_compiling(settings: Settings, parameters: int, kind: DeviceKind, steps: int, seconds: float | None) -> bool:
+def closing_margin(record: Record, step_seconds: float) -> float:
+    """The seconds kept free before a deadline, to validate and save in."""
+    saving = save_seconds(record.settings, record.parameters)
+    if record.pace:  # the pace is part of the checkpoint, so it is measured before that is hashed and synced
+        return _SPARE_SECONDS + 1.5 * record.pace.closing + saving + step_seconds
+    return 1.5 + saving + (1 + record.settings.eval_batches / 2) * step_seconds
+
+
+def repays_compiling(s: Settings, parameters: int, kind: DeviceKind, steps: int, seconds: float | None) -> bool:
     """Over that many `seconds`, or else that many `steps`."""
     overheads = OVERHEADS[kind]
-    eager_step = step_seconds(settings, parameters, kind) / (1 - overheads.compile_saving)
+    eager_step = step_seconds(s, parameters, kind) / (1 - overheads.compile_saving)
     return (seconds or steps * eager_step) * overheads.compile_saving > overheads.compile_seconds
 
 

@@ -14,12 +14,9 @@ import torch
 
 from nanogpt.config.settings import DeviceKind, Precision, Settings
 from nanogpt.errors import UserError
-from nanogpt.model.spec import spec_for
 from nanogpt.train import allocator, container
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_CPU_ACTIVATION_BYTES = 2**29
-_CPU_TOKENS = 2048  # larger micro-batches fall out of the cache
 
 container.limit_threads()  # on import, because a pool of threads keeps the size that it had at its first use
 
@@ -100,25 +97,6 @@ def set_up(device: Device, settings: Settings) -> None:
 
 def autocast(device: torch.device, precision: Precision) -> AbstractContextManager[Any]:
     return nullcontext() if precision == "fp32" else torch.autocast(device.type, DTYPES[precision])
-
-
-def max_micro_batch(settings: Settings, device: Device, share: int, parameters: int = 0) -> int:
-    return micro_batch_in(device.memory, device.kind, settings, share, parameters)
-
-
-def micro_batch_in(memory: int, kind: DeviceKind, settings: Settings, share: int, parameters: int) -> int:
-    """The largest divisor of `share`, one rank's part of the batch, whose activations fit in half of the memory that
-    any frozen base of `parameters` leaves."""
-    spec = spec_for(settings)
-    per_token = spec.activation_bytes(settings)
-    tokens = (memory - spec.frozen_bytes(settings, parameters, kind)) // 2 // per_token
-    if kind == "cpu":
-        tokens = min(_CPU_TOKENS, _CPU_ACTIVATION_BYTES // per_token)
-    return largest_divisor(share, at_most=tokens // settings.context)
-
-
-def largest_divisor(number: int, at_most: int) -> int:
-    return next(size for size in range(max(1, min(number, at_most)), 0, -1) if number % size == 0)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

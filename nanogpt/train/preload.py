@@ -3,8 +3,7 @@
 import importlib.util
 
 from nanogpt.config.settings import DeviceKind
-from nanogpt.model.folder import read_config
-from nanogpt.model.spec import spec_for
+from nanogpt.model.folder import import_model, read_config
 from nanogpt.store.checkpoint import Checkpoint
 from nanogpt.store.record import Record
 from nanogpt.train import compiler, estimates
@@ -24,7 +23,7 @@ def preload(checkpoint: Checkpoint, kind: DeviceKind, *, forks: bool) -> None:
         compiles = forks or estimates.run_repays_compiling(record, kind)
     if compiles:
         compiler.warm_up(kind)
-    spec_for(settings).import_model(read_config(checkpoint.folder))
+    import_model(read_config(checkpoint.folder))
     if settings.lora_rank:
         importlib.import_module("nanogpt.model.lora")
     if settings.fp8 and importlib.util.find_spec("torchao"):

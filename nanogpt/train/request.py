@@ -6,8 +6,6 @@ from pathlib import Path
 from nanogpt.data.corpus import Cursor
 from nanogpt.store.run import RunFolder
 
-CHUNK_SECONDS = 60  # of steps, unless the user sets their number
-
 
 @dataclass(frozen=True)
 class Window:

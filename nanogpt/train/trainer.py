@@ -1,5 +1,6 @@
 """The training step."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
@@ -7,7 +8,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from nanogpt.config.settings import Settings
-from nanogpt.errors import UserError
+from nanogpt.data.tasks import Task
+from nanogpt.errors import Remedy, UserError
 from nanogpt.model.batch import Batch
 from nanogpt.model.interface import LanguageModel
 from nanogpt.model.spec import spec_for
@@ -32,10 +34,12 @@ class Trainer:
         device: torch.device,
         world: World = SINGLE_PROCESS,
         average_from: int | None = None,
+        loss: Callable[[Callable[..., Tensor], Batch], Tensor] = Task.loss,
     ) -> None:
+        self.loss = loss
         self.model, self.settings, self.execution, self.device, self.world = model, settings, execution, device, world
         if settings.fp8 and settings.lora_rank:
-            raise UserError("fp8 does not work with a LoRA adapter. Set fp8=false.")
+            raise UserError("fp8 does not work with a LoRA adapter.", Remedy("Set $fp8 to false."))
         if settings.fp8:
             _use_fp8(model, device)
         self.optimizer = Optimizer(model, settings, device, DTYPES[execution.dtype])
@@ -52,7 +56,7 @@ class Trainer:
         over the batch's labels that are not ignored, or 0 if there are none.
         """
         settings, optimizer, scaler = self.settings, self.optimizer, self.scaler
-        if settings.dropout or spec_for(settings).may_have_dropout:
+        if settings.dropout or spec_for(settings).is_foreign:
             # Seeded from the step, so dropout does not depend on where chunks end or on sampling.
             torch.manual_seed((settings.seed * 1_000_003 + step) * self.world.size + self.world.rank)
 
@@ -62,7 +66,7 @@ class Trainer:
         for micro_batch in micro_batches:
             with self.ddp.no_sync() if self.ddp and micro_batch is not micro_batches[-1] else nullcontext():
                 with autocast(self.device, self.execution.dtype):
-                    share = (self.ddp or self.model)(*micro_batch) / labels_per_rank
+                    share = self.loss(self.ddp or self.model, micro_batch) / labels_per_rank
                 scaler.scale(share).backward()
             loss += share.detach()
             sparse_grads += optimizer.take_sparse_grads()

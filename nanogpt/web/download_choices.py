@@ -37,7 +37,7 @@ def better_than_latest(choices: list[Weights], record: Record) -> str:
     """A sentence, if an earlier model of text validates better. That says little of an assistant's replies."""
     latest, *earlier = choices
     scores = {each: each.bits_per_byte for each in earlier if each.bits_per_byte is not None}
-    if record.is_chat or latest.bits_per_byte is None or not scores:
+    if record.task.takes_messages or latest.bits_per_byte is None or not scores:
         return ""
     better = min(scores, key=scores.__getitem__)
     if scores[better] >= latest.bits_per_byte:

@@ -111,5 +111,5 @@ def _how_to_use(export: Export) -> str:
     tokens = min(100, record.settings.context // 2)
     completion = f'llama-completion -m {name}.gguf -no-cnv -p "Once upon a time" -n {tokens}'
     return markup.quote("It comes with its Modelfile. To run it in Ollama:", ollama) + markup.quote(
-        "Or from that folder, in llama.cpp:", f"llama-cli -m {name}.gguf" if record.is_chat else completion
+        "Or from that folder, in llama.cpp:", f"llama-cli -m {name}.gguf" if record.task.takes_messages else completion
     )

@@ -102,7 +102,7 @@ def build_new_run_tab(app: AppState, tabs: gr.Tabs, shortcuts: Mapping[str, gr.B
         except UserError as error:
             return refusal(error, form)
         warnings = "".join(markup.note(for_page(notice), "warning") for notice in notices)
-        return markup.tiles(new.plan.facts()) + warnings + _preview(new), gr.skip()
+        return markup.tiles(new.estimate.facts()) + warnings + _preview(new), gr.skip()
 
     @markup.toasting
     def on_create(profile: gr.OAuthProfile | None, *values: Any) -> tuple[Any, ...]:
@@ -144,8 +144,8 @@ def build_new_run_tab(app: AppState, tabs: gr.Tabs, shortcuts: Mapping[str, gr.B
 def _preview(new: create.Draft) -> str:
     data = new.record.data
     name = data.train.name.removeprefix("upload: ")
-    if new.conversations is None:
-        size = f"{units.size(new.stats.bytes)}, {units.count(data.tokens)} tokens"
+    if new.measure.examples is None:
+        size = f"{units.size(new.survey.bytes)}, {units.count(data.tokens)} tokens"
         return markup.quote(f"{name}: about {size}", "".join(text for text, _ in new.preview))
-    caption = f"{name}: about {new.conversations:,} conversations. It learns to write the highlighted part."
+    caption = f"{name}: about {new.measure.examples:,} conversations. It learns to write the highlighted part."
     return markup.marked_quote(caption, new.preview)

@@ -160,7 +160,7 @@ def build_playground_tab(app: AppState, tab: gr.Tab) -> None:
 def _mode_of(run: Run) -> str:
     """What it was trained for."""
     current = checkpoint.latest(run.files)
-    return CHAT if current and current.record.is_chat else CONTINUE
+    return CHAT if current and current.record.task.takes_messages else CONTINUE
 
 
 def _system_prompt_of(run: Run) -> str:

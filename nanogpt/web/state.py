@@ -18,8 +18,8 @@ from nanogpt.config.settings import FINEWEB_EDU, SAMPLE, typed
 from nanogpt.errors import Unreachable, UserError, explain
 from nanogpt.hub import catalog
 from nanogpt.io.hub_client import hub, hub_errors
+from nanogpt.runner.create import NoDefaultData
 from nanogpt.runner.request import TrainRequest
-from nanogpt.runner.sources import NoDefaultData
 from nanogpt.store import checkpoint, lock
 from nanogpt.store.run import DEFAULT_NAME
 from nanogpt.store.status import Status

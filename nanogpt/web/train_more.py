@@ -6,8 +6,8 @@ from nanogpt import units
 from nanogpt.backends.local import Backend
 from nanogpt.errors import UserError
 from nanogpt.plan.cost import Cost
+from nanogpt.plan.estimate import MANY_PASSES
 from nanogpt.plan.phases import More
-from nanogpt.plan.plan import MANY_PASSES
 from nanogpt.store import checkpoint
 from nanogpt.store.record import Record
 from nanogpt.store.run import RunFolder
@@ -26,7 +26,7 @@ def offer(record: Record, cost: Cost, backend: Backend) -> Offer:
     seconds = backend.default_budget or UNMETERED_SECONDS
     in_pass = max(1, round(record.data.tokens / record.settings.tokens_per_step))
     passes = (record.step + cost.steps_in(seconds)) / in_pass
-    if record.is_chat and cost.steps_in(seconds) > MANY_PASSES * in_pass:
+    if record.task.takes_messages and cost.steps_in(seconds) > MANY_PASSES * in_pass:
         return Offer(str(in_pass), f"{_HOW} If empty: {in_pass:,} steps, one more pass over the conversations.")
     hint = f"{_HOW} If empty: {units.duration(seconds)}" + (", a free day's quota." if backend.is_metered else ".")
     if passes > MANY_PASSES:

@@ -14,8 +14,9 @@ from nanogpt.config.files import SPACE_VARIABLE
 from nanogpt.errors import UserError, explain
 from nanogpt.export.chart import line_chart
 from nanogpt.io.hub_client import page_of
+from nanogpt.plan import plan as planning
 from nanogpt.plan.cost import MIN_STEPS, Cost, slider_range
-from nanogpt.plan.plan import Plan, sized_settings
+from nanogpt.plan.estimate import Estimate
 from nanogpt.store import checkpoint, lock, metrics
 from nanogpt.store.live import Activity, HubStatus
 from nanogpt.store.metrics import History, Point
@@ -153,19 +154,19 @@ _WATCHING = (
 )
 
 
-def _estimate(app: AppState, record: Record | None) -> tuple[Cost, int, Plan | None]:
+def _estimate(app: AppState, record: Record | None) -> tuple[Cost, int, Estimate | None]:
     """What a chunk costs, the steps that are left, and the plan if the run does not exist yet."""
     if record:
         return Cost.of(record, app.kind), record.total_steps - record.step, None
-    settings = sized_settings(app.defaults, app.kind, default_budget=app.backend.default_budget)
-    plan = Plan.of(settings, estimates.count_parameters(settings), app.kind)
+    planned = planning.plan(app.defaults, app.backend.machine("auto"))
+    settings, plan = planned.settings, planned.estimate
     return Cost(estimates.step_seconds(settings, plan.parameters, app.kind), 2, 2), plan.total_steps, plan
 
 
 def _headline(
     app: AppState,
     facts: Status,
-    plan: Plan | None,
+    plan: Estimate | None,
     activity: Activity | None,
     refusal: Activity | None,
     now: datetime,
@@ -201,7 +202,7 @@ def _doing(app: AppState) -> str:
     return f"{'Stopping. ' if live.stop_requested() else ''}{live.describe()}…{by}"
 
 
-def _invitation(app: AppState, plan: Plan, *, is_authorized: bool) -> str:
+def _invitation(app: AppState, plan: Estimate, *, is_authorized: bool) -> str:
     """The plan has not seen the text, and little text gets a smaller or a shorter run."""
     if not is_authorized:
         return "Nothing has been trained here yet."

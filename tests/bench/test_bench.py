@@ -5,7 +5,7 @@ import pytest
 from typer.testing import CliRunner
 
 from nanogpt.cli.main import app
-from nanogpt.model.spec import new_settings
+from nanogpt.plan.plan import new_settings
 from nanogpt.store.record import Execution
 from nanogpt.train import allocator, hardware
 from nanogpt_benchmarks import suite

@@ -10,7 +10,7 @@ from nanogpt.backends.zerogpu.backend import ZeroGPUBackend
 from nanogpt.bench import doctor
 from nanogpt.bench.diagnosis import Diagnosis
 from nanogpt.bench.doctor import Doctor
-from nanogpt.model.spec import new_settings
+from nanogpt.plan.plan import new_settings
 from nanogpt.train import estimates, trainer
 from nanogpt.train.chunk import run_chunk
 from nanogpt_benchmarks.drafts import full_size_draft

@@ -8,8 +8,8 @@ from nanogpt.config.files import parse_pairs, read_settings
 from nanogpt.config.presets import PRESETS
 from nanogpt.config.settings import typed
 from nanogpt.errors import UserError
-from nanogpt.model.spec import new_settings
 from nanogpt.plan.phases import More
+from nanogpt.plan.plan import new_settings
 from nanogpt.units import duration, parse_duration
 
 

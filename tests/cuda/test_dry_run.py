@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from nanogpt.data.tokenizer import byte_tokenizer
-from nanogpt.model.spec import new_settings
+from nanogpt.plan.plan import new_settings
 from nanogpt.store import checkpoint
 from nanogpt.store.run import RunFolder
 from nanogpt.train import estimates

@@ -16,11 +16,13 @@ from nanogpt.api import Run
 from nanogpt.config.sampling import Sampling
 from nanogpt.data.chat.prompts import with_plain_template
 from nanogpt.data.chat.template import ChatTemplate
+from nanogpt.data.tasks.chat import chat_prompt
+from nanogpt.data.tasks.text import text_prompt
 from nanogpt.data.tokenizer import Tokenizer, byte_tokenizer
 from nanogpt.export.gguf import QUANTIZATIONS, export_gguf
 from nanogpt.model.batch import IGNORED
 from nanogpt.model.folder import load_model
-from nanogpt.train.evaluation import continuation, reply
+from nanogpt.train.evaluation import written
 from tests.data.test_chat_template import trl_template
 from tests.export.engines import llama_server, ollama_server, program
 from tests.export.families import FAMILIES, qwen_tokenizer, save_family
@@ -54,7 +56,7 @@ def trained_on_text(tmp_path, **given):
 def assert_both_chat_as_we_do(folder, file, ollama, messages, ending="stop"):
     """The prompts are compared for several conversations, and the reply for `messages`."""
     template, model = ChatTemplate(Tokenizer.load(folder)), load_model(folder)
-    ours = "".join(reply(model, template, messages, GREEDY, 512, "fp32"))
+    ours = "".join(written(model, chat_prompt(template, messages), GREEDY, 512, "fp32"))
     assert len(ours) > 10
     with llama_server(file) as ask:
         for conversation in (QUESTION, CONVERSATION, CONVERSATION[1:]):
@@ -129,7 +131,7 @@ def test_our_own_model_with_a_chat_template_gives_our_reply(tmp_path, ollama):
 def test_a_base_model_gives_the_same_tokens_and_the_same_greedy_text(tmp_path, ollama, given):
     folder = trained_on_text(tmp_path, **given)
     file, tokenizer = export_gguf(folder, tmp_path / "a.gguf", "run"), Tokenizer.load(folder)
-    ours = "".join(continuation(load_model(folder), tokenizer, PROMPT, GREEDY, 96, "fp32"))
+    ours = "".join(written(load_model(folder), text_prompt(tokenizer, PROMPT), GREEDY, 96, "fp32"))
     assert len(ours.strip()) > 10
     with llama_server(file) as ask:
         assert ask("/tokenize", content=PROMPT, add_special=True)["tokens"] == tokenizer.prompt(PROMPT)

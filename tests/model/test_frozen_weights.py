@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from nanogpt.model.folder import config_for, new_model
-from nanogpt.model.spec import new_settings
+from nanogpt.plan.plan import new_settings
 from tests.runs import MICRO
 from tests.train.test_trainer import batches, trainer_for
 

@@ -11,7 +11,7 @@ from nanogpt.model import attention, loss, soft_cap
 from nanogpt.model.folder import config_for
 from nanogpt.model.gpt import GPT, GPTConfig, initial_weights, norm
 from nanogpt.model.sampling import choose, generate
-from nanogpt.model.spec import new_settings
+from nanogpt.plan.plan import new_settings
 from nanogpt.train.compiler import compiler
 from nanogpt.train.estimates import count_parameters
 

@@ -10,9 +10,10 @@ from safetensors.torch import load_file
 
 from nanogpt.config.sampling import Sampling
 from nanogpt.config.settings import Settings
-from nanogpt.model.folder import WEIGHTS, config_for, load_model, new_model, write_config
+from nanogpt.model.folder import config_for, load_model, new_model, write_config
 from nanogpt.model.sampling import generate
-from nanogpt.model.spec import SPECS, new_settings, spec_for
+from nanogpt.model.spec import FILES, SPECS, WEIGHTS
+from nanogpt.plan.plan import new_settings
 
 PACKAGE = Path(__file__).parents[2] / "nanogpt"
 SHAPE = {"depth": 2, "width": 32, "heads": 2, "context": 16, "vocab_size": 300}
@@ -29,7 +30,7 @@ def asks_for_the_architecture(source):
             case ast.ImportFrom(module="nanogpt.model.gpt"):
                 return True
             case ast.alias(name=name):
-                return name in {type(spec).__name__ for spec in SPECS.values()}
+                return name in {"GPT", "NGRAM", "GPT2", "PRETRAINED"}
         return False
 
     return any(map(asks, ast.walk(ast.parse(source))))
@@ -43,7 +44,7 @@ def test_no_code_outside_model_asks_which_architecture_it_has():
 
 
 @pytest.mark.parametrize(
-    "source", ["s.architecture == 'x'", "config.get('model_type')", "from nanogpt.model.spec import GPTSpec"]
+    "source", ["s.architecture == 'x'", "config.get('model_type')", "from nanogpt.model.spec import NGRAM"]
 )
 def test_that_check_sees_the_usual_ways_to_ask(source):
     assert asks_for_the_architecture(source)
@@ -54,7 +55,7 @@ def test_every_value_of_the_setting_has_a_spec():
 
 
 def test_settings_are_made_without_importing_torch():
-    script = "import sys; from nanogpt.model.spec import new_settings; new_settings({}); print('torch' in sys.modules)"
+    script = "import sys; from nanogpt.plan.plan import new_settings; new_settings({}); print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "False"
 
 
@@ -65,7 +66,7 @@ def test_a_saved_model_is_the_files_of_its_spec_and_loads_again(name, tmp_path):
     folder.mkdir()
     model.save_weights(folder / WEIGHTS)
     write_config(folder, config_for(settings), {"eos_token_id": 0})
-    assert {path.name for path in folder.iterdir()} == set(spec_for(settings).files)
+    assert {path.name for path in folder.iterdir()} == set(FILES)
     torch.testing.assert_close(load_model(folder).state_dict(), model.state_dict(), atol=0, rtol=0)
 
 

@@ -14,11 +14,10 @@ from nanogpt.data.tokenizer import Tokenizer
 from nanogpt.errors import UserError
 from nanogpt.evaluate.scoring import score_run
 from nanogpt.runner.create import draft
-from nanogpt.runner.data_defaults import batch_size_for, context_for
 from nanogpt.runner.overrides import reconcile
 from nanogpt.store.record import VALIDATION_FILE
 from nanogpt.store.run import RunFolder
-from nanogpt.store.validation import validation_conversations
+from nanogpt.store.validation import read_validation
 from tests.data.test_conversations import chat, saved
 from tests.models import TEMPLATE, llama, save_model
 from tests.runs import rows, trained
@@ -28,6 +27,10 @@ NEW = {"depth": 1, "width": 32, "heads": 2, "tokenizer": "bytes", "device": "cpu
 
 def sums(count):
     return [chat(f"What is {n} plus one?", f"It is {n + 1}." + "!" * (n % 7)) for n in range(count)]
+
+
+def validation_conversations(run):
+    return json.loads(read_validation(run)["conversations"].tobytes())
 
 
 def file_of(folder, conversations):
@@ -64,7 +67,7 @@ def test_chunked_equals_unbroken(tmp_path, hub, base, origin):
 
 
 def first_epoch(new, folder):
-    template, data = ChatTemplate(new.tokenizer), new.record.data
+    template, data = ChatTemplate(new.measure.tokenizer), new.record.data
     _, entries = next(chat_stream(Corpus(data.train, folder / "data"), template, data.held_out, 0, 257, Cursor()))
     return sorted(
         (part & ID_MASK).tolist() for part in np.split(entries, np.flatnonzero(entries & FIRST)) if len(part) > 1
@@ -74,7 +77,9 @@ def first_epoch(new, folder):
 @pytest.mark.parametrize("count", [1, 60])
 def test_an_epoch_of_a_small_sheet_holds_every_row_once(tmp_path, count):
     new, _ = drafted(tmp_path, sums(count))
-    assert first_epoch(new, tmp_path) == sorted(ChatTemplate(new.tokenizer).render(m).ids.tolist() for m in sums(count))
+    assert first_epoch(new, tmp_path) == sorted(
+        ChatTemplate(new.measure.tokenizer).render(m).ids.tolist() for m in sums(count)
+    )
 
 
 @pytest.mark.parametrize(("count", "asked"), [(1000, {}), (100, {"val_share": 0.5})])
@@ -85,7 +90,9 @@ def test_rows_to_spare_are_held_out_from_all_through_the_file_and_counted(tmp_pa
     assert f"50 of {count:,}" in said
     assert validation_conversations(RunFolder(tmp_path)) == [sums(count)[row] for row in held_out]
     rest = [messages for row, messages in enumerate(sums(count)) if row not in held_out]
-    assert first_epoch(new, tmp_path) == sorted(ChatTemplate(new.tokenizer).render(m).ids.tolist() for m in rest)
+    assert first_epoch(new, tmp_path) == sorted(
+        ChatTemplate(new.measure.tokenizer).render(m).ids.tolist() for m in rest
+    )
 
 
 def test_a_long_last_row_does_not_keep_the_others_from_training(tmp_path):
@@ -147,7 +154,7 @@ def test_a_run_that_is_fine_tuned_further_reads_by_its_columns_if_the_file_has_t
 def test_pairs_beside_a_text_column_are_conversations_when_an_assistant_is_wanted(tmp_path, for_assistant):
     (sheet := tmp_path / "a.csv").write_text("text,question,answer\n" + f"{'Some words. ' * 20},Who?,Me.\n" * 200)
     new = draft(NEW | {"data": str(sheet)}, Backend(), tmp_path / "data", print, for_assistant=for_assistant)
-    assert new.record.is_chat == for_assistant
+    assert new.record.task.takes_messages == for_assistant
 
 
 def test_long_conversations_are_cut_or_left_out_and_counted(tmp_path):
@@ -165,9 +172,9 @@ def test_data_that_leaves_nothing_to_train_on_is_refused(tmp_path, count, contex
 @pytest.mark.parametrize(("count", "passes"), [(2, 50), (150, 16), (500, 6), (1500, 3)])
 def test_fewer_rows_get_more_passes_and_never_under_50_steps(tmp_path, count, passes):
     new, said = drafted(tmp_path, sums(count))
-    assert new.plan.passes == pytest.approx(passes, rel=0.05)
-    assert new.plan.total_steps >= 50
-    assert new.plan.warning is None or new.plan.warning not in said
+    assert new.estimate.passes == pytest.approx(passes, rel=0.05)
+    assert new.estimate.total_steps >= 50
+    assert "memorise" not in said
 
 
 def test_what_the_user_set_is_kept(tmp_path):
@@ -184,16 +191,3 @@ def test_the_epochs_win_over_a_budget_that_they_fit_in(tmp_path):
 def test_a_budget_wins_over_epochs_that_do_not_fit(tmp_path):
     settings = drafted(tmp_path, sums(150), budget=1, depth=8, width=512)[0].record.settings
     assert (settings.epochs, settings.budget) == (None, 1)
-
-
-@pytest.mark.parametrize(
-    ("lengths", "limit", "context"),
-    [([257] * 99 + [9000], None, 256), ([258] * 9, None, 512), ([9000], None, 2048), ([9000], 600, 600)],
-)
-def test_the_context_holds_nearly_all_conversations(lengths, limit, context):
-    assert context_for(lengths, "gpu", limit) == context
-
-
-def test_the_batch_grows_with_the_data_and_can_be_shared():
-    assert [batch_size_for(rows, 512, "gpu") for rows in (1, 40, 200, 10**6)] == [1, 2, 8, 16]
-    assert batch_size_for(200, 512, "gpu", multiple=3) == 12

@@ -14,9 +14,9 @@ from nanogpt import Run, UserError
 from nanogpt.data.source import digest
 from nanogpt.model import modeling_ngram
 from nanogpt.model.folder import load_model
-from nanogpt.model.spec import new_settings
-from nanogpt.plan.plan import MEMORISING, Plan
-from nanogpt.train.estimates import count_parameters
+from nanogpt.plan.advice import MEMORISING
+from nanogpt.plan.plan import new_settings
+from nanogpt.train.estimates import checkpoint_bytes, count_parameters
 from tests.export.test_card import the_cards_lines
 from tests.runner.test_chat_runs import file_of, sums
 from tests.runner.test_data_defaults import drafted, text_file
@@ -125,7 +125,7 @@ def test_the_plan_counts_the_parameters_and_the_checkpoint():
     settings = saved.record.settings
     assert count_parameters(settings) == sum(x.numel() for x in load_model(saved.folder).parameters())
     on_disk = sum(path.stat().st_size for path in saved.folder.rglob("*.safetensors"))
-    assert Plan.of(settings, saved.record.parameters, "cpu").checkpoint_bytes == pytest.approx(on_disk, rel=0.05)
+    assert checkpoint_bytes(settings, saved.record.parameters) == pytest.approx(on_disk, rel=0.05)
 
 
 @pytest.mark.parametrize("key", ["ngram_rows", "ngram_lr"])

@@ -4,8 +4,6 @@ import pytest
 import transformers
 
 from nanogpt import Run
-from nanogpt.data.tokenizer import Tokenizer
-from nanogpt.store.prompting import chat_template_for
 from tests.models import TEMPLATE, llama, save_model
 from tests.runner.test_chat_runs import drafted, file_of, sums
 from tests.runs import latest, trained
@@ -39,7 +37,7 @@ def test_training_chat_and_exports_send_it_and_a_run_on_top_inherits_it(tmp_path
     stock = transformers.AutoTokenizer.from_pretrained(base)
     exported = transformers.AutoTokenizer.from_pretrained(Run("run").export(tmp_path / "out", best=True))
     loaded = Run("run").load()
-    in_training = chat_template_for(current.record, Tokenizer.load(current.folder))
+    in_training = current.task().template
     other = [{"role": "system", "content": "Other"}, QUESTION]
     for sent, meant in (([QUESTION], [SYSTEM, QUESTION]), (other, other)):
         expected = stock.apply_chat_template(meant, add_generation_prompt=True, return_dict=False)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from nanogpt.model.spec import new_settings
+from nanogpt.plan.plan import new_settings
 from tests.runs import rows, trained, weights
 from tests.train.test_trainer import batches, trainer_for
 

@@ -2,7 +2,6 @@
 
 import json
 import re
-from dataclasses import replace
 
 import peft
 import pytest
@@ -11,6 +10,7 @@ import transformers
 from safetensors.torch import load_file
 
 from nanogpt.api import Run
+from nanogpt.data.tasks import Chat
 from nanogpt.hub.pretrained import load_pretrained
 from nanogpt.model.folder import load_model
 from tests.models import TEMPLATE, TINY, llama, save_model
@@ -103,28 +103,9 @@ def test_the_card_chats_as_shown(tmp_path, hub, token, pairs, monkeypatch, origi
     assert theirs[0]["generated_text"][-1]["content"] == ours
 
 
-@pytest.mark.parametrize(
-    ("overrides", "facts", "memory", "tokens", "rank"),
-    [
-        ({}, {}, 10**12, 1500, 0),
-        ({}, {"is_chat": True}, 10**12, 1500, 16),
-        ({}, {}, 10**5, 1500, 16),
-        ({"lora_rank": 0}, {"is_chat": True}, 10**5, 1500, 0),
-        ({}, {"parameters": 135 * 10**6}, 10**12, 1500, 0),
-        ({}, {"parameters": 360 * 10**6}, 10**12, 1500, 16),
-        ({}, {"parameters": 1700 * 10**6}, 10**12, 10**9, 0),
-    ],
-)
-def test_an_adapter_is_the_default_for_chat_little_text_and_what_would_not_fit(
-    tmp_path, overrides, facts, memory, tokens, rank
-):
-    pretrained = replace(load_pretrained(str(save_model(tmp_path / "base", llama()))), **facts)
-    assert pretrained.base_settings(overrides, "cpu", memory, tokens)["lora_rank"] == rank
-
-
 def test_our_own_gpt_gains_turn_tokens():
     trained("first", steps=1)
-    pretrained = load_pretrained("first").for_chat()
+    pretrained = load_pretrained("first").for_task(Chat)
     model, config, generation = pretrained.load()
     assert config["vocab_size"] == model.config.vocab_size == 514
     assert pretrained.parameters == sum(x.numel() for x in model.parameters())

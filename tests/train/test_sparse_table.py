@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nanogpt.model.spec import new_settings
+from nanogpt.plan.plan import new_settings
 from nanogpt.train.optimizers import RowRMSprop
 from tests.runs import MICRO, ROOT
 from tests.train.test_distributed import loopback_only, torchrun  # noqa: F401

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from nanogpt.model.batch import Batch
 from nanogpt.model.folder import config_for, new_model
-from nanogpt.model.spec import new_settings
+from nanogpt.plan.plan import new_settings
 from nanogpt.store.phase import Rate
 from nanogpt.store.record import Execution
 from nanogpt.train import compiler
@@ -187,7 +187,7 @@ def test_other_ways_to_compute_track_the_plain_one(given, choices):
 def test_on_a_cpu_freed_memory_is_used_again_without_page_faults():
     script = """
 import resource
-from nanogpt.model.spec import new_settings
+from nanogpt.plan.plan import new_settings
 from nanogpt.train import hardware
 
 hardware.set_up(hardware.cpu(), new_settings({}))

@@ -11,7 +11,7 @@ from nanogpt.backends.zerogpu.booking import book
 from nanogpt.backends.zerogpu.quota import Quota
 from nanogpt.backends.zerogpu.scheduler_errors import Action, SchedulerError
 from nanogpt.plan.cost import Cost, slider_range
-from nanogpt.plan.plan import sized_settings
+from nanogpt.plan.plan import plan
 from nanogpt.store.record import descends
 
 costs = st.builds(Cost, st.floats(0.002, 3), st.floats(0.1, 4), st.floats(0.5, 3))
@@ -50,18 +50,10 @@ def test_no_refusal_is_answered_for_ever(action):
             quota = quota.after_refusal(SchedulerError(action, "", 10**6), booked.seconds)
 
 
-@pytest.mark.parametrize(
-    ("budget", "kind", "preset"),
-    [("5m", "gpu", "small"), ("40m", "gpu", "medium"), ("10h", "gpu", "large"), ("5m", "cpu", "tiny")],
-)
-def test_the_size_follows_from_the_budget_and_the_device(budget, kind, preset):
-    assert sized_settings({"budget": budget}, kind).preset == preset
-
-
 def test_a_first_click_is_planned_to_finish_in_a_free_day():
-    settings = sized_settings({}, "gpu", default_budget=ZeroGPUBackend.default_budget)
+    settings = plan({}, ZeroGPUBackend().machine("auto")).settings
     assert settings.preset == "small" and settings.budget <= 0.8 * booking.FREE_SECONDS
-    assert sized_settings({"steps": 7}, "gpu", default_budget=ZeroGPUBackend.default_budget).budget is None
+    assert plan({"steps": 7}, ZeroGPUBackend().machine("auto")).settings.budget is None
     assert math.ceil(settings.budget / 60) + 2 < booking.FREE_CALLS
 
 

@@ -16,12 +16,13 @@ from nanogpt.backends.zerogpu.queued_call import call_unless_stopped, cancel_aba
 from nanogpt.backends.zerogpu.quota import Quota
 from nanogpt.backends.zerogpu.scheduler_errors import Action, SchedulerError, parse_scheduler_error
 from nanogpt.backends.zerogpu.unpatch import prepare_fork
-from nanogpt.config.settings import DeviceKind
 from nanogpt.io.hub_client import hub
 from nanogpt.io.text_files import Notify
 from nanogpt.plan.cost import Cost
+from nanogpt.plan.estimate import Machine
 from nanogpt.store.live import ChunkReport
 from nanogpt.store.record import Record
+from nanogpt.train import container
 from nanogpt.train.estimates import ZEROGPU_MEMORY
 from nanogpt.train.request import ChunkRequest
 from nanogpt.train.stoppable import Stopped
@@ -49,11 +50,8 @@ class ZeroGPUBackend(Backend):
     is_metered = True
     default_budget = booking.FIRST_CLICK_BUDGET
 
-    def kind(self, device: str) -> DeviceKind:
-        return "gpu"
-
-    def memory(self, device: str) -> int:
-        return ZEROGPU_MEMORY
+    def machine(self, device: str) -> Machine:
+        return Machine("gpu", ZEROGPU_MEMORY, container.memory(), default_budget=self.default_budget)
 
     def advice(self, steps: int, cost: Cost, steps_left: int) -> str | None:
         return booking.waste_warning(steps, cost, steps_left)

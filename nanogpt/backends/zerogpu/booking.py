@@ -5,7 +5,7 @@ import math
 from nanogpt import units
 from nanogpt.backends.local import Booking
 from nanogpt.plan.cost import MAX_SECONDS, SLACK, Cost, slider_range
-from nanogpt.plan.plan import FREE_SECONDS
+from nanogpt.plan.estimate import FREE_SECONDS
 
 COMPILE_ALLOWANCE = 90  # seconds added to a booking that may meet a cold cache
 DEFAULT_CAP = 300  # seconds of GPU time in one Start

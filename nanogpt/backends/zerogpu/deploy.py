@@ -15,7 +15,7 @@ from nanogpt.data.resolve import is_on_hub
 from nanogpt.errors import Unreachable, UserError
 from nanogpt.hub.repos import SQUASH_MARK, SQUASH_NOTE, Repo
 from nanogpt.io.hub_client import hub, hub_errors, page_of
-from nanogpt.model.spec import new_settings
+from nanogpt.plan.plan import new_settings
 from nanogpt.store.run import DEFAULT_NAME, RunFolder
 
 HARDWARE = "zero-a10g"  # ZeroGPU's name in the API, whatever the card

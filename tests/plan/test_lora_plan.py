@@ -9,7 +9,7 @@ from nanogpt.backends.zerogpu.backend import ZeroGPUBackend
 from nanogpt.errors import UserError
 from nanogpt.hub.pretrained import load_pretrained
 from nanogpt.plan.cost import Cost
-from nanogpt.plan.plan import Plan
+from nanogpt.plan.estimate import DoesNotFit
 from nanogpt.runner import create
 from nanogpt.store.record import Record
 from tests.loopback.hub import refusal
@@ -26,8 +26,8 @@ def planned(tmp_path):
         folder = save_model(tmp_path / "base", llama())
         shape = SMOLLM2_1_7B | {"num_hidden_layers": layers, "vocab_size": 49152, "tie_word_embeddings": True}
         transformers.LlamaConfig(**shape).save_pretrained(folder)
-        settings, pretrained = create.resolve_settings({"init_from": str(folder)} | overrides, ZeroGPUBackend())
-        return settings, Plan.of(settings, pretrained.parameters, "gpu")
+        found, _ = create.plan_without_data({"init_from": str(folder)} | overrides, ZeroGPUBackend())
+        return found.settings, found.estimate
 
     return plan
 
@@ -53,13 +53,15 @@ def test_a_model_too_large_to_train_whole_gets_an_adapter(planned):
 
 
 def test_asking_to_train_it_whole_is_refused_with_the_way_out(planned):
-    with pytest.raises(UserError, match=r"does not fit.*Set lora_rank=16"):
+    with pytest.raises(DoesNotFit) as refusal:
         planned(layers=48, lora_rank=0)
+    assert "lora_rank" in refusal.value.problem.remedy.names
 
 
 def test_a_base_that_cannot_fit_even_frozen_is_refused(planned):
-    with pytest.raises(UserError, match=r"does not fit.*Choose a smaller model"):
+    with pytest.raises(DoesNotFit) as refusal:
         planned(layers=200, dtype="fp32")
+    assert "lora_rank" not in refusal.value.problem.remedy.names
 
 
 def test_a_gated_model_says_where_to_accept_its_licence(tmp_path, hub, monkeypatch):
@@ -67,3 +69,10 @@ def test_a_gated_model_says_where_to_accept_its_licence(tmp_path, hub, monkeypat
     monkeypatch.setattr(hub, "read_resolve", lambda *_: refusal(403, "Access is restricted", "GatedRepo"))
     with pytest.raises(UserError, match=r"accept its licence on http://\S+/owner/base\. "):
         load_pretrained("owner/base")
+
+
+def test_planning_on_data_reads_no_weights(tmp_path):
+    folder = save_model(tmp_path / "base", llama())
+    (folder / "model.safetensors").unlink()
+    new = create.draft({"init_from": str(folder), "data": "sample"}, ZeroGPUBackend(), tmp_path / "data", print)
+    assert new.estimate.parameters == llama().num_parameters()

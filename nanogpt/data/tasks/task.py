@@ -1,0 +1,143 @@
+"""What differs between kinds of training: their rows, validation, samples and loss. This needs no torch."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Container, Generator, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from nanogpt.config.settings import Overrides, Settings
+from nanogpt.data.chat.template import Segment
+from nanogpt.data.choice import choose_tokenizer
+from nanogpt.data.corpus import Corpus, Cursor
+from nanogpt.data.readers import Piece
+from nanogpt.data.readers.records import RULES
+from nanogpt.data.source import Source
+from nanogpt.data.split import DatasetStats
+from nanogpt.data.stream import Span
+from nanogpt.data.tokenizer import Tokenizer, Tokens
+from nanogpt.io.text_files import Notify
+
+Arrays = dict[str, np.ndarray]  # the contents of a run's validation file
+
+
+class Prompt(NamedTuple):
+    """What a model is given to go on from."""
+
+    ids: list[int]
+    stop_ids: Container[int]
+    vocabulary: int  # a model may have more outputs than its tokenizer has tokens
+    decode: Callable[[Iterable[int]], Iterator[str]]  # the ids that it generates, as pieces of text
+    shown: str = ""  # before those pieces, in a run's samples
+
+
+@dataclass(frozen=True)
+class Measure:
+    """A new run's data under one tokenizer: all that its plan needs to know."""
+
+    tokenizer_name: str
+    tokenizer: Tokenizer
+    tokens: Callable[[int], int]  # in an epoch, at a given context. It may be an estimate,
+    counted_tokens: Callable[[int], int]  # and this is slower, but exact unless the data is large
+    examples: int | None = None  # to train on. None for running text, which may be cut anywhere.
+    lengths: Sequence[int] = ()  # of some of the examples, in tokens
+    system_prompt: str | None = None
+
+
+@dataclass(frozen=True)
+class Survey(ABC):
+    """A new run's data, before its tokenizer is known. Each answer depends only on the data and the arguments."""
+
+    stats: DatasetStats
+    validation: Source | None
+    settings: Settings  # of which only the seed and the share to hold out are final
+    asked: Overrides
+    parent: Settings | None  # of the run that it starts from
+    notify: Notify
+
+    has_examples: ClassVar[bool]
+
+    @property
+    def bytes(self) -> int:
+        return self.stats.bytes
+
+    @property
+    @abstractmethod
+    def validation_rows(self) -> tuple[Span, ...]:
+        """Of the training data. There are none if the validation has a source of its own."""
+
+    @property
+    def held_out(self) -> tuple[Span, ...]:
+        """Those of them that are not trained on."""
+        return self.validation_rows
+
+    @abstractmethod
+    def measure(self, settings: Settings, tokenizer: Tokenizer | None) -> Measure:
+        """Under a base model's `tokenizer`, or else the one that `settings` ask for."""
+
+    @abstractmethod
+    def notices(self, measure: Measure, settings: Settings, text: list[Piece], bytes_per_token: float) -> Iterator[str]:
+        """What the user should know before time is spent. `text` is what the run validates on."""
+
+    @abstractmethod
+    def preview(self, measure: Measure) -> list[Segment]: ...
+
+    def _new_tokenizer(self, settings: Settings) -> tuple[str, Tokenizer]:
+        return choose_tokenizer(settings, self.stats, self.held_out, self.notify, is_asked="tokenizer" in self.asked)
+
+
+class Task(ABC):
+    """A kind of training, for a model with this tokenizer and context."""
+
+    survey: ClassVar[type[Survey]]
+    takes_messages: ClassVar[bool]  # the trained model is chatted with, and not given text to continue
+    is_packed: ClassVar[bool]  # its rows are laid out as in data/packing.py
+
+    def __init__(
+        self, tokenizer: Tokenizer, context: int, system_prompt: str | None = None, rules: int = RULES
+    ) -> None:
+        self.tokenizer, self.context, self.system_prompt, self.rules = tokenizer, context, system_prompt, rules
+
+    @classmethod
+    def fitted(cls, tokenizer: Tokenizer) -> Tokenizer:
+        """`tokenizer`, with any tokens and template that the task needs and it lacks."""
+        return tokenizer
+
+    @classmethod
+    def stop_ids(cls, tokenizer: Tokenizer) -> set[int]:
+        """Those that end what the model writes, besides any that it knew before."""
+        return set()
+
+    @property
+    def token_bytes(self) -> int:
+        return 4 if self.is_packed else np.dtype(self.tokenizer.dtype).itemsize
+
+    @abstractmethod
+    def stream(
+        self, corpus: Corpus, held_out: Sequence[Span], seed: int, start: Cursor
+    ) -> Generator[tuple[Cursor, Tokens], None, None]:
+        """The endless rows of context + 1 tokens, in an order that depends on these arguments alone."""
+
+    @staticmethod
+    def loss(model: Callable[..., Any], batch: Any) -> Any:
+        """The sum to minimise over a `Batch`. The trainer divides it by the number of labels."""
+        return model(*batch)
+
+    @abstractmethod
+    def validation(self, text: Iterable[Piece], notify: Notify = ...) -> tuple[Arrays, float]:
+        """What to keep in the validation file, and the bytes of text in each of its labels."""
+
+    @abstractmethod
+    def validation_rows(self, arrays: Arrays) -> np.ndarray: ...
+
+    @abstractmethod
+    def validation_text(self, arrays: Arrays) -> Iterable[Piece]: ...
+
+    @abstractmethod
+    def rows_to_score(self, text: Iterable[Piece], multiple: int, notify: Notify) -> Iterator[tuple[np.ndarray, float]]:
+        """All of `text` in groups of rows, best a `multiple` of them, each with the bytes of text in its labels."""
+
+    @abstractmethod
+    def sample_prompt(self, asked: str | None, arrays: Arrays) -> Prompt:
+        """For the samples that show how the model learns."""

@@ -1,0 +1,151 @@
+"""What a run of given settings will take on a machine: steps, time, memory and storage."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+from nanogpt import units
+from nanogpt.config.settings import MAX_STEPS, DeviceKind, Settings
+from nanogpt.errors import Remedy, UserError
+from nanogpt.hub.repos import MAX_COMMITS
+from nanogpt.model.spec import spec_for
+from nanogpt.train import estimates
+
+FREE_SECONDS = 300  # of GPU time in a free account's day, which a plan is set against
+MANY_PASSES = 4  # beyond about this many, repeating data teaches little
+LORA_RANK = 16
+
+
+@dataclass(frozen=True)
+class Machine:
+    kind: DeviceKind
+    memory: int  # of the device
+    host_memory: int
+    processes: int = 1  # that share a batch
+    default_budget: float | None = None  # seconds, for a first click that names no length
+
+
+def total_steps(s: Settings, parameters: int, kind: DeviceKind, data_tokens: int | None = None) -> int:
+    """By the limit that should come first. For an open-ended run, those of a free day."""
+    limits = (s.steps, data_tokens and s.steps_in_epochs(data_tokens), _steps_in_budget(s, parameters, kind))
+    if (steps := min(filter(None, limits), default=1)) > MAX_STEPS:
+        raise UserError(f"That is {units.count(steps)} steps, and a run has at most {MAX_STEPS:,}. Make it shorter.")
+    return steps
+
+
+def _steps_in_budget(s: Settings, parameters: int, kind: DeviceKind) -> int | None:
+    if not (budget := FREE_SECONDS if s.open_ended else s.budget):
+        return None
+    compiles = s.compile is not False and estimates.repays_compiling(s, parameters, kind, 0, budget)
+    seconds = estimates.BUDGET_AIM * budget - compiles * estimates.OVERHEADS[kind].compile_seconds
+    seconds -= estimates.base_seconds(s, parameters, kind)
+    return max(1, round(seconds / estimates.step_seconds(s, parameters, kind)))
+
+
+class DoesNotFit(UserError):
+    pass
+
+
+def check_memory(s: Settings, parameters: int, machine: Machine) -> None:
+    """Refuse, before anything is allocated, what cannot fit even one sequence at a time."""
+    needs = {
+        "on the device": (estimates.training_bytes(s, parameters, machine.kind), machine.memory),
+        "on this machine, to save it": (8 * estimates.trained_parameters(s, parameters), machine.host_memory),
+    }
+    for where, (needed, available) in needs.items():
+        if needed > available:
+            way_out = "Choose a smaller model" if s.init_from else "Lower $depth, $width or $vocab_size"
+            if s.init_from and spec_for(s).uses_transformers and not s.lora_rank:
+                way_out = f"Set $lora_rank to {LORA_RANK} to train only an adapter, choose a smaller model"
+            raise DoesNotFit(
+                f"A model of {units.count(parameters)} parameters at a context of {s.context:,} does not fit: "
+                f"it needs {units.size(needed)} {where}, which has {units.size(available)}.",
+                Remedy(f"{way_out}, or lower $context or $batch_size."),
+            )
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """The object of `nanogpt plan --json`."""
+
+    preset: str
+    device: DeviceKind
+    depth: int
+    width: int
+    context: int
+    vocab_size: int
+    parameters: int
+    total_steps: int
+    tokens: int
+    passes: float | None  # over the data, if that is known
+    seconds: float
+    free_days: int  # of a free account's ZeroGPU quota
+    open_ended: bool  # if so, the figures are those of its first free day
+    lora_rank: int
+    trained_parameters: int
+    # These are modelled, as `seconds` is.
+    memory_bytes: int  # on the device
+    checkpoint_bytes: int
+    restore_seconds: float  # in each chunk
+    save_seconds: float
+    hub_bytes: int  # the most that a repo holds before its history is squashed
+
+    @classmethod
+    def of(cls, settings: Settings, parameters: int, machine: Machine, data_tokens: int | None = None) -> Self:
+        kind, steps = machine.kind, total_steps(settings, parameters, machine.kind, data_tokens)
+        saving = estimates.save_seconds(settings, parameters)
+        restoring = estimates.STARTUP_SECONDS + estimates.base_seconds(settings, parameters, kind)
+        restoring += 0.75 * saving  # the best weights are not read
+        is_timed = steps == _steps_in_budget(settings, parameters, kind)
+        in_steps = steps * estimates.step_seconds(settings, parameters, kind)
+        seconds = (settings.budget or FREE_SECONDS) if is_timed else in_steps
+        chunks = math.ceil(seconds / estimates.CHUNK_SECONDS)
+        if not is_timed:
+            compiles = estimates.repays_compiling(settings, parameters, kind, steps, None)
+            seconds += compiles * estimates.OVERHEADS[kind].compile_seconds + chunks * (restoring + saving)
+        tokens, checkpoint = steps * settings.tokens_per_step, estimates.checkpoint_bytes(settings, parameters)
+        fitting = estimates.max_micro_batch(settings, parameters, kind, machine.memory, settings.batch_size)
+        return cls(
+            preset=settings.preset,
+            device=kind,
+            **settings.model_dump(include={"depth", "width", "context", "vocab_size"}),
+            parameters=parameters,
+            total_steps=steps,
+            tokens=tokens,
+            passes=tokens / data_tokens if data_tokens else None,
+            seconds=seconds,
+            free_days=math.ceil(seconds / FREE_SECONDS),
+            open_ended=bool(settings.open_ended),
+            lora_rank=settings.lora_rank,
+            trained_parameters=estimates.trained_parameters(settings, parameters),
+            memory_bytes=estimates.training_bytes(settings, parameters, kind, settings.micro_batch or fitting),
+            checkpoint_bytes=checkpoint,
+            restore_seconds=restoring,
+            save_seconds=saving,
+            hub_bytes=checkpoint * (1 + min(chunks, MAX_COMMITS)),
+        )
+
+    def facts(self) -> dict[str, str]:
+        shape = f"{self.depth} layers × {self.width}, context {self.context:,}, vocabulary {self.vocab_size:,}"
+        facts = {
+            "Model": shape,
+            **({"Length": f"open-ended; these are for {units.duration(self.seconds)}"} if self.open_ended else {}),
+            "Parameters": units.count(self.parameters),
+            "Steps": f"{self.total_steps:,}",
+            "Tokens": units.count(self.tokens),
+        }
+        if self.lora_rank:
+            facts["Parameters"] += f", frozen; a LoRA adapter of rank {self.lora_rank} trains about "
+            facts["Parameters"] += units.count(self.trained_parameters)
+        if self.passes is not None:
+            facts["Passes over the data"] = f"{self.passes:,.2f}" if self.passes >= 0.01 else "under 0.01"
+        facts[f"{self.device.upper()} time"] = f"about {units.duration(self.seconds)}"
+        if self.device == "gpu" and not self.open_ended:
+            facts["Days of free quota"] = f"{self.free_days:,}"
+        memory = "GPU memory" if self.device == "gpu" else "Memory"
+        return facts | {
+            f"{memory} (modelled)": f"up to {units.size(self.memory_bytes)}",
+            "Checkpoint (modelled)": f"{units.size(self.checkpoint_bytes)}, {math.ceil(self.restore_seconds):,} s to "
+            f"restore and {math.ceil(self.save_seconds):,} s to save",
+            "Hub storage (modelled)": f"up to {units.size(self.hub_bytes)}",
+        }
