@@ -278,10 +278,10 @@ class Run:
 
     def fetch(self, **request: Any) -> None:
         """Download the run from the Hub, if the Hub's copy is ahead."""
-        from nanogpt.runner import training
+        from nanogpt.runner import resume
         from nanogpt.runner.request import TrainRequest
 
-        training.fetch(TrainRequest(self.files, **request))
+        resume.fetch(TrainRequest(self.files, **request))
 
     def _score(
         self, data: PathLike | None, against: str | None, best: bool, device: str | None

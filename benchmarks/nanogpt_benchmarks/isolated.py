@@ -20,11 +20,11 @@ from nanogpt.config.settings import DeviceKind, Overrides
 from nanogpt.errors import UserError
 from nanogpt.runner.request import TrainRequest
 from nanogpt.runner.training import train
-from nanogpt.store.live import ChunkReport, Section
+from nanogpt.store.live import Report, Section
 from nanogpt.store.run import RunFolder
-from nanogpt.train import allocator, hardware
-from nanogpt.train.chunk import run_chunk
-from nanogpt.train.request import ChunkRequest
+from nanogpt.train import hardware
+from nanogpt.train.chunk import Chunk
+from nanogpt.train.job import Job
 from nanogpt_benchmarks.compare import new_process, summarize, take_steps
 from nanogpt_benchmarks.drafts import full_size_draft, save_draft
 from nanogpt_benchmarks.models import BenchConfig
@@ -57,7 +57,7 @@ def step_memory(cfg: BenchConfig) -> int | None:
 
 def _reset_resident_peak() -> int:
     gc.collect()
-    allocator.give_back_freed_memory()
+    hardware.give_back_freed_memory()
     Path("/proc/self/clear_refs").write_text("5")
     return _resident("VmRSS")
 
@@ -79,8 +79,9 @@ def chunk_phases(overrides: Overrides, folder: Path, seconds: float, step_second
     run, gaps, returned = RunFolder(folder / "run"), [], 0.0
     chunks: list[dict[str, float]] = []
 
-    def call(request: ChunkRequest) -> ChunkReport:
+    def call(request: Job) -> Report:
         nonlocal returned
+        assert isinstance(request, Chunk)
         began = monotonic()
         gaps.append(began - returned)
         request = replace(request, seconds=seconds) if chunks else replace(request, steps=min(request.steps, 10))
@@ -110,6 +111,6 @@ def chunk_phases(overrides: Overrides, folder: Path, seconds: float, step_second
     }
 
 
-def _work(request: ChunkRequest, began: float) -> None:
+def _work(request: Chunk, began: float) -> None:
     with ThreadPoolExecutor(1) as pool:  # off the main thread, whose OpenMP pool did not survive the fork
-        pool.submit(run_chunk, request, forked_at=began).result()
+        pool.submit(request.execute, forked_at=began).result()

@@ -1,4 +1,4 @@
-"""Where chunks run, and for how long. These classes are this machine; `nanogpt.backends.zerogpu` subclasses them."""
+"""Where jobs run, and for how long. These classes are this machine; `zerogpu/` subclasses them."""
 
 import os
 import time
@@ -11,27 +11,29 @@ from nanogpt.config.settings import DeviceKind
 from nanogpt.io.text_files import Notify
 from nanogpt.plan.cost import Cost
 from nanogpt.plan.estimate import Machine
-from nanogpt.store.live import ChunkReport
-from nanogpt.store.record import Record
+from nanogpt.store.live import Report
 from nanogpt.train import container, hardware
-from nanogpt.train.chunk import run_chunk
-from nanogpt.train.request import ChunkRequest
+from nanogpt.train.job import Job
 
 
 @dataclass(frozen=True)
 class Booking:
-    """The limits of one chunk."""
+    """The limits of one job."""
 
     steps: int
     seconds: float
     is_cut: bool  # the seconds are fewer than the steps need
 
 
+def run_job(job: Job) -> Report:
+    return job.execute()
+
+
 @dataclass(frozen=True)
 class Backend:
-    call: Callable[[ChunkRequest], ChunkReport] = run_chunk
+    call: Callable[[Job], Report] = run_job
 
-    is_metered: ClassVar[bool] = False  # if so, chunks run in forked workers and spend a quota
+    is_metered: ClassVar[bool] = False  # if so, jobs run in forked workers and spend a quota
     default_budget: ClassVar[float | None] = None  # seconds, for a new run that names no length
 
     def kind(self, device: str) -> DeviceKind:
@@ -49,7 +51,7 @@ class Backend:
         """When, by `time.monotonic`, the visitor's `token` must be replaced by a fresh one."""
         return None
 
-    def session(self, record: Record, controls: Controls, cap: float | None, notify: Notify) -> "Session":
+    def session(self, controls: Controls, cap: float, notify: Notify) -> "Session":
         return Session(self)
 
 
@@ -64,11 +66,11 @@ class Session:
     def book(self, steps: int, cost: Cost, budget_left: float, *, may_compile: bool) -> Booking:
         return Booking(steps, budget_left, is_cut=budget_left < cost.seconds_for(steps))
 
-    def run(self, request: ChunkRequest, booked: Booking) -> Generator[Event, None, ChunkReport | None]:
-        """None if no chunk ran, and the runner should book again."""
+    def run(self, job: Job, booked: Booking) -> Generator[Event, None, Report | None]:
+        """None if the job did not run, and the runner should book again."""
         yield Waiting("Training")
         began = time.monotonic()
-        report = self.backend.call(request)
+        report = self.backend.call(job)
         self.held += time.monotonic() - began
         return report
 

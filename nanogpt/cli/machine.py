@@ -22,7 +22,7 @@ def hardware(as_json: o.AsJson = False) -> None:
 def doctor(device: o.DeviceName = None, as_json: o.AsJson = False) -> None:
     """Check this machine's device with a short real run, and print a report. It needs no network."""
     from nanogpt.backends.local import Backend
-    from nanogpt.bench.doctor import Doctor, cost_notice
+    from nanogpt.runner.doctor import Doctor, cost_notice
 
     check, shown_stage = Doctor(Backend(), device or "auto"), ""
     say(cost_notice(check.backend))

@@ -9,6 +9,7 @@ from nanogpt.train.estimates import CHUNK_SECONDS, closing_margin
 
 MIN_STEPS = 10  # on the slider
 MAX_SECONDS = 120  # of steps in one chunk
+START_CAP = 300  # seconds of metered GPU time in one Start, unless the user has asked for more
 SLACK = 1.15  # steps may be this much slower than measured and still all fit
 
 

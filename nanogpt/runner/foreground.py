@@ -12,10 +12,10 @@ from nanogpt.runner.monitor import Monitor
 from nanogpt.runner.request import TrainRequest
 from nanogpt.runner.training import train
 from nanogpt.store.checkpoint import step_of
-from nanogpt.store.live import ChunkReport
-from nanogpt.train.chunk import run_chunk
+from nanogpt.store.live import Report
+from nanogpt.train.chunk import Chunk
 from nanogpt.train.distributed import init_distributed
-from nanogpt.train.request import ChunkRequest
+from nanogpt.train.job import Job
 
 
 class NotPushed(UserError):
@@ -27,19 +27,20 @@ def train_in_foreground(request: TrainRequest, controls: Controls, monitor: Moni
     received: list[int] = []
     in_chunk = False
 
-    def call(chunk: ChunkRequest) -> ChunkReport:
+    def call(chunk: Job) -> Report:
         nonlocal in_chunk
+        assert isinstance(chunk, Chunk)
         if monitor.step is None:
             monitor.step = step_of(chunk.checkpoint)
         in_chunk = True
-        report = run_chunk(world.broadcast_object(chunk), world)
+        report = world.broadcast_object(chunk).execute(world=world)
         in_chunk = False
         return report
 
     def on_signal(number: int) -> None:
         """Interrupts at once if there are no steps to save, or on the second signal."""
         received.append(number)
-        report = request.run.live.running_chunk()
+        report = request.run.live.running_job()
         has_steps = in_chunk and report is not None and report.section not in ("restore", "compile")
         if world.size == 1 and (len(received) > 1 or not has_steps):
             raise KeyboardInterrupt
@@ -50,7 +51,7 @@ def train_in_foreground(request: TrainRequest, controls: Controls, monitor: Moni
         if not world.is_main:
             with _handling_signals(lambda _: None):  # the main rank saves, and then releases this one
                 while chunk := world.receive():
-                    run_chunk(chunk, world)
+                    chunk.execute(world=world)
             return
         try:
             with (

@@ -6,7 +6,7 @@ import threading
 from nanogpt.data.corpus import Corpus
 from nanogpt.store.checkpoint import Checkpoint
 from nanogpt.store.run import RunFolder
-from nanogpt.train.request import Window
+from nanogpt.train.batches import Window
 
 
 class Prefetcher:

@@ -1,5 +1,6 @@
 """Brings a run to where it can train: from the disk, from the Hub, or from nothing."""
 
+import shutil
 import time
 from collections.abc import Generator, Iterator
 from dataclasses import replace
@@ -10,6 +11,7 @@ from nanogpt.backends import events
 from nanogpt.backends.events import Waiting
 from nanogpt.backends.local import Backend
 from nanogpt.errors import Remedy, UserError
+from nanogpt.export import card
 from nanogpt.hub import claim, mirror
 from nanogpt.hub.choice import Choice, choose
 from nanogpt.hub.pretrained import fetch_base
@@ -19,14 +21,15 @@ from nanogpt.io.text_files import Notify
 from nanogpt.plan.phases import More, describe_more, with_more
 from nanogpt.runner import create
 from nanogpt.runner.overrides import reconcile
-from nanogpt.runner.recovery import recover, through_an_outage
+from nanogpt.runner.recovery import Recovered, recover, through_an_outage
 from nanogpt.runner.request import TrainRequest
-from nanogpt.store import checkpoint, inventory, metrics, named_data, stages, tensorboard
+from nanogpt.store import checkpoint, inventory, lock, metrics, named_data, stages, tensorboard
 from nanogpt.store.checkpoint import Checkpoint
+from nanogpt.store.live import SavePoint
 from nanogpt.store.record import PRIVATE, Record
 from nanogpt.store.run import RunFolder
 from nanogpt.store.validation import check_data
-from nanogpt.train.stoppable import Stopped
+from nanogpt.train.compiler import Stopped
 
 WATCH_SECONDS = 10.0  # between two looks at a run that another machine may be training
 
@@ -162,3 +165,45 @@ def save_changes(run: RunFolder, current: Checkpoint, record: Record, start_id: 
     for model in dropped:
         notify(f"The model of step {model.step:,} is dropped, to stay in {units.size(stages.MAX_BYTES)}.")
     return saved
+
+
+def fetch(request: TrainRequest) -> bool:
+    """Bring the disk up to the Hub, and return whether the Hub answered. Creates nothing, and needs no write access."""
+    run = request.run
+    with lock.hold(run, request.who) as holder:
+        try:
+            found = _result_of(recover(request, holder.start_id, run.log))
+            if current := found.current:
+                save_changes(run, current, reconcile(current.record, request.overrides), holder.start_id, run.log)
+        finally:
+            remove_if_empty(run)
+    return found.hub_answered
+
+
+def _result_of(steps: Generator[Waiting, None, Recovered]) -> Recovered:
+    try:
+        while True:
+            next(steps)
+    except StopIteration as end:
+        return end.value
+
+
+def push_again(run: RunFolder, repo: str) -> None:
+    """One more attempt after a Start whose last push failed."""
+    ending = None
+    if (activity := run.live.activity.read()) and (saved := activity.save_point) and saved.push_problem:
+        ending = activity.model_copy(update={"save_point": SavePoint(step=saved.step, repo=repo)})
+    mirror.push(run, repo, card.write, ending)
+    run.log(f"{repo} has caught up.")
+    if ending:
+        run.live.activity.write(ending)
+
+
+def remove_if_empty(run: RunFolder) -> None:
+    """A run that could not be made leaves no folder. One with anything of the user's in it stays."""
+    ours = {run.data.name, run.log_file.name}
+    if all(path.name in ours or path.name.startswith(".") for path in run.folder.iterdir()):
+        for name in ("train.parquet", "validation.parquet", "validation.safetensors"):
+            (run.data / name).unlink(missing_ok=True)
+        if not any(run.data.glob("*")):
+            shutil.rmtree(run.folder, ignore_errors=True)

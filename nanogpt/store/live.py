@@ -97,8 +97,8 @@ class Activity(FrozenModel):
         return " ".join(sentences)
 
 
-class ChunkReport(FrozenModel):
-    """How far a chunk has come. It is written as the chunk goes, because a return value can be lost."""
+class Report(FrozenModel):
+    """How far a job has come. It is written as the job goes, because a return value can be lost."""
 
     id: str
     began: Seconds  # time.monotonic()
@@ -155,7 +155,7 @@ class LiveStatus:
         self.lock_guard_file = folder / ".lock-guard"
         self.holder = StatusFile(folder / ".holder.json", Holder)
         self.activity = StatusFile(folder / ".activity.json", Activity)
-        self.report = StatusFile(folder / ".report.json", ChunkReport)
+        self.report = StatusFile(folder / ".report.json", Report)
         self.hub = StatusFile(folder / ".hubnote.json", HubStatus)
         self.named_data = StatusFile(folder / ".named-data.json", NamedData)
         self._stop_file = folder / ".stop"
@@ -180,20 +180,21 @@ class LiveStatus:
     def clear_stop(self) -> None:
         self._stop_file.unlink(missing_ok=True)
 
-    def running_chunk(self) -> ChunkReport | None:
-        """A killed chunk leaves its report behind, but the runner then writes a newer activity."""
+    def running_job(self) -> Report | None:
+        """A killed job leaves its report behind, but the runner then writes a newer activity."""
         activity, report = self.activity.read(), self.report.read()
-        is_current = activity and report and not report.ended and activity.posted <= report.began <= time.monotonic()
+        since = activity.posted if activity else 0
+        is_current = report and not report.ended and since <= report.began <= time.monotonic()
         return report if is_current else None
 
     def describe(self) -> str:
         """What a running run is busy with."""
-        if report := self.running_chunk():
+        if report := self.running_job():
             return _SECTION_LABELS[report.section]
         activity = self.activity.read()
         return activity.message if activity else "Starting"
 
     def chunk_seconds(self) -> float:
         """How long the running chunk has held its device."""
-        report = self.running_chunk()
+        report = self.running_job()
         return time.monotonic() - report.began if report else 0.0

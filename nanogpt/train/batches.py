@@ -1,6 +1,9 @@
 """A chunk's batches. All their tokens move to the device at once, so that no step waits for the host."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -9,21 +12,45 @@ from nanogpt.data.corpus import Cursor
 from nanogpt.model.batch import Batch
 from nanogpt.store.record import Record
 from nanogpt.train.distributed import World
-from nanogpt.train.request import ChunkRequest
+
+
+@dataclass(frozen=True)
+class Window:
+    """A file of prepared tokens."""
+
+    path: Path
+    cursor: Cursor  # of its first token
+    start: int  # that token's position in the run's whole stream
+    length: int
+
+    @property
+    def end(self) -> int:
+        return self.start + self.length
+
+    def cursor_at(self, position: int) -> Cursor:
+        return self.cursor._replace(offset=self.cursor.offset + position - self.start)
 
 
 class Batches:
-    def __init__(self, request: ChunkRequest, record: Record, device: torch.device, world: World) -> None:
-        shape = (request.steps, record.settings.batch_size, record.settings.context + 1)
-        self._windows, self._first_step, self._step_tokens = request.windows, record.step, math.prod(shape[1:])
-        self._mask = 2 ** (8 * request.token_bytes) - 1  # tokens stay as narrow as on disk, in torch's signed integers
-        dtype = f"i{request.token_bytes}"
+    def __init__(
+        self,
+        windows: Sequence[Window],
+        token_bytes: int,
+        steps: int,
+        record: Record,
+        device: torch.device,
+        world: World,
+    ) -> None:
+        shape = (steps, record.settings.batch_size, record.settings.context + 1)
+        self._windows, self._first_step, self._step_tokens = windows, record.step, math.prod(shape[1:])
+        self._mask = 2 ** (8 * token_bytes) - 1  # tokens stay as narrow as on disk, in torch's signed integers
+        dtype = f"i{token_bytes}"
         self._tokens = torch.empty(shape, dtype=torch.from_numpy(np.empty(0, dtype)).dtype, device=device)
         flat, start = self._tokens.view(-1), record.step * self._step_tokens
-        for window in request.windows if world.is_main else ():
+        for window in windows if world.is_main else ():
             low, high = max(window.start, start), min(window.end, start + len(flat))
             if low < high:
-                ids = np.fromfile(window.path, dtype, high - low, offset=(low - window.start) * request.token_bytes)
+                ids = np.fromfile(window.path, dtype, high - low, offset=(low - window.start) * token_bytes)
                 flat[low - start : high - start] = torch.from_numpy(ids)
         world.broadcast(self._tokens)
         # LABEL is the sign bit. The counts come to the host once, so that no step waits for them.

@@ -17,7 +17,6 @@ from nanogpt.store.record import Record
 from nanogpt.train import hardware
 from nanogpt.train.clock import Clock
 from nanogpt.train.distributed import World
-from nanogpt.train.request import ChunkRequest
 from nanogpt.train.trainer import LATEST_WEIGHTS, Trainer
 
 
@@ -48,11 +47,12 @@ def restore(last: Checkpoint, device: torch.device, world: World) -> Trainer:
 class Checkpointer(ExitStack):
     """It writes only while the chunk's Start holds the run, because a worker can outlive a killed parent."""
 
-    def __init__(self, request: ChunkRequest, last: Checkpoint, trainer: Trainer, clock: Clock) -> None:
+    def __init__(self, last: Checkpoint, trainer: Trainer, clock: Clock, start_id: str, held_before: float) -> None:
         super().__init__()
-        self.request, self.run, self.last, self.trainer, self.clock = request, request.run, last, trainer, clock
+        self.run, self.last, self.trainer, self.clock = clock.job.run, last, trainer, clock
+        self.start_id, self.held_before = start_id, held_before
         self._best: Path | None = None  # holds weights that beat the last checkpoint's best
-        self._step_seconds = last.record.step_seconds - clock.spent("steps")  # a failed attempt's do not count
+        self._step_seconds = last.record.step_seconds - clock.spent["steps"]  # a failed attempt's do not count
         self._check_lock()
         metrics.truncate(self.run.metrics, last.record.step)
 
@@ -70,11 +70,11 @@ class Checkpointer(ExitStack):
     def save(self, record: Record, device: hardware.Device) -> Record:
         with store.scratch(self.run, "save") as staging:
             self._write_tensors(staging, record)
-            record = record.saved_by(self.request.start_id).replace(
+            record = record.saved_by(self.start_id).replace(
                 loss_scaler=self.trainer.scaler.state_dict(),
                 pace=self.clock.pace(record),
-                step_seconds=self._step_seconds + self.clock.spent("steps"),
-                held_seconds=self.request.held_seconds + self.clock.elapsed,
+                step_seconds=self._step_seconds + self.clock.spent["steps"],
+                held_seconds=self.held_before + self.clock.elapsed,
                 peak_memory=max(record.peak_memory, hardware.peak_memory(device)),
             )
             self._check_lock()
@@ -104,6 +104,6 @@ class Checkpointer(ExitStack):
 
     def _check_lock(self) -> None:
         holder = lock.holder(self.run)
-        if holder is None or holder.start_id != self.request.start_id:
-            self.clock.stop_reporting()
+        if holder is None or holder.start_id != self.start_id:
+            self.clock.reports = False  # another Start holds the run, and its live status
             raise UserError("The process that asked for this chunk is gone, so nothing was saved.")

@@ -1,37 +1,62 @@
-"""The chunk: (checkpoint, prepared tokens, limits) to (checkpoint, metrics). It is the same wherever it runs."""
+"""The chunk is the job that trains: (checkpoint, prepared tokens, limits) to (checkpoint, metrics)."""
 
 import gc
-import time
 import traceback
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 
 import torch
 
-from nanogpt.errors import UserError, explain
+from nanogpt.errors import UserError
 from nanogpt.store import checkpoint as store
-from nanogpt.store.live import ChunkReport
+from nanogpt.store import lock
+from nanogpt.store.live import Report
 from nanogpt.store.record import Record
-from nanogpt.train import allocator, hardware
 from nanogpt.train import execution as executions
-from nanogpt.train.batches import Batches
+from nanogpt.train import hardware
+from nanogpt.train.batches import Batches, Window
 from nanogpt.train.checkpointer import Checkpointer, restore
 from nanogpt.train.clock import Clock
+from nanogpt.train.compiler import unless_stopped
 from nanogpt.train.distributed import SINGLE_PROCESS, World
+from nanogpt.train.job import Job
 from nanogpt.train.logger import MetricsLogger
-from nanogpt.train.request import ChunkRequest
-from nanogpt.train.stoppable import unless_stopped
 
 _LOGGED_FRAMES = 8  # of an error that the chunk works around
 
 
-def train_loop(
-    request: ChunkRequest, last: store.Checkpoint, device: hardware.Device, world: World, clock: Clock
-) -> None:
+@dataclass(frozen=True, kw_only=True)
+class Chunk(Job):
+    start_id: str  # of the Start that holds the run's lock; once that is gone, the chunk may write nothing
+    checkpoint: Path
+    windows: tuple[Window, ...]
+    token_bytes: int
+    steps: int  # at most
+    later_steps: int | None  # in each later chunk, for planning a budget; None fills CHUNK_SECONDS
+    held_seconds: float  # by the run so far, counting chunks that saved nothing
+    eager: bool = False  # compiling has failed in this Start, so this chunk does not try it
+
+    def execute(self, forked_at: float | None = None, world: World = SINGLE_PROCESS) -> Report:
+        clock = Clock(self, forked_at, reports=world.is_main)
+        with clock.running():
+            _train_with_fallbacks(self, world, clock)
+        if clock.report.failure and world.size > 1:  # the others may wait in a collective; only the launcher ends them
+            raise UserError(clock.report.failure)
+        if not forked_at:
+            hardware.give_back_freed_memory()
+        return clock.report
+
+    def is_wanted(self) -> bool:
+        holder = lock.holder(self.run)
+        return super().is_wanted() and holder is not None and holder.start_id == self.start_id
+
+
+def train_loop(chunk: Chunk, last: store.Checkpoint, device: hardware.Device, world: World, clock: Clock) -> None:
     record, settings = last.record, last.record.settings
     trainer = restore(last, device.torch, world)
-    batches = Batches(request, record, device.torch, world)
-    end = record.step + request.steps
+    batches = Batches(chunk.windows, chunk.token_bytes, chunk.steps, record, device.torch, world)
+    end = record.step + chunk.steps
 
     def take_steps(lr_scales: dict[int, float]) -> list[list[float]]:
         hardware.select(device)  # the first compiled step runs in another thread
@@ -47,20 +72,20 @@ def train_loop(
             take_steps(lr_scales)
         return
 
-    with Checkpointer(request, last, trainer, clock) as checkpointer:
+    with Checkpointer(last, trainer, clock, chunk.start_id, chunk.held_seconds) as checkpointer:
         logger = MetricsLogger(checkpointer)
         while lr_scales := world.broadcast_object(_next_steps(record, end, clock)):
             logger.flush()
             compiles = trainer.execution.compile and record.step == last.record.step
             clock.enter("compile" if compiles else "steps")
             if compiles and world.size == 1:
-                results = unless_stopped(partial(take_steps, lr_scales), request.run.live)
+                results = unless_stopped(partial(take_steps, lr_scales), chunk.run.live)
             else:
                 results = take_steps(lr_scales)
             record = logger.log_steps(record, lr_scales, results)
 
             if was_estimate := record.phase.is_estimate:
-                record = clock.with_estimated_end(record)
+                record = clock.with_estimated_end(record, chunk.held_seconds, chunk.later_steps)
             if record.step == record.phase.end and not record.phase.is_estimate:
                 record = record.replace(finished="It has taken all its steps.")
             if _is_due(record, settings.eval_every):
@@ -70,7 +95,7 @@ def train_loop(
             if _is_due(record, settings.keep_every) or (was_estimate and not record.phase.is_estimate):
                 record = save(record, ends_chunk=bool(record.finished) or record.step == end)
             if _is_due(record, settings.keep_every):
-                store.keep_milestone(request.run, checkpointer.last)
+                store.keep_milestone(chunk.run, checkpointer.last)
         if record.step > checkpointer.last.record.step:
             save(record, ends_chunk=True)
 
@@ -78,7 +103,7 @@ def train_loop(
 def _next_steps(record: Record, end: int, clock: Clock) -> dict[int, float]:
     """The steps to queue on the device before the next host sync, each with its share of the peak learning rate."""
     settings, phase = record.settings, record.phase
-    if record.finished or clock.request.run.live.stop_requested():
+    if record.finished or clock.job.run.live.stop_requested():
         return {}
     intervals = [every for every in (settings.eval_every, settings.sample_every, settings.keep_every) if every]
     due = ((record.step // every + 1) * every for every in intervals)
@@ -91,33 +116,14 @@ def _is_due(record: Record, every: int) -> bool:
     return every > 0 and record.step % every == 0
 
 
-def run_chunk(request: ChunkRequest, world: World = SINGLE_PROCESS, forked_at: float | None = None) -> ChunkReport:
-    """A failure is returned in the report, since an exception may not survive the way back from a worker."""
-    if forked_at:  # collecting the parent's objects would copy every page that they are on
-        gc.freeze()
-    clock, failure = Clock(request, forked_at or time.monotonic(), reports=world.is_main), None
-    try:
-        _train_with_fallbacks(request, world, clock)
-    except Exception as error:
-        failure = explain(error)
-        if not isinstance(error, UserError):
-            request.run.log(traceback.format_exc())
-        if world.size > 1:  # the other ranks may be waiting in a collective; only the launcher can end them
-            raise UserError(failure) from error
-    if not forked_at:
-        allocator.give_back_freed_memory()
-    clock.enter(clock.report.section)
-    return clock.update(ended=True, failure=failure)
-
-
-def _train_with_fallbacks(request: ChunkRequest, world: World, clock: Clock) -> None:
+def _train_with_fallbacks(chunk: Chunk, world: World, clock: Clock) -> None:
     """Out of memory retries with half the micro-batch, and a failed compile retries eagerly."""
-    last = world.broadcast_object(store.Checkpoint.read(request.checkpoint) if world.is_main else None)
-    record, end = last.record, last.record.step + request.steps
+    last = world.broadcast_object(store.Checkpoint.read(chunk.checkpoint) if world.is_main else None)
+    record, end = last.record, last.record.step + chunk.steps
     device = hardware.pick(record.settings.device, world.local_rank)
     hardware.set_up(device, record.settings)
     execution = world.broadcast_object(executions.choose(record, device, world.size) if world.is_main else None)
-    if request.eager:
+    if chunk.eager:
         execution = executions.without_compiling(execution)
     if execution != record.execution:
         change = " Rounding will differ from here on; tokens and rates do not." if record.step else ""
@@ -126,17 +132,17 @@ def _train_with_fallbacks(request: ChunkRequest, world: World, clock: Clock) -> 
         if execution != last.record.execution:
             last = replace(last, record=last.record.replace(execution=execution, pace=None))
         try:
-            return train_loop(replace(request, steps=end - last.record.step), last, device, world, clock)
+            return train_loop(replace(chunk, steps=end - last.record.step), last, device, world, clock)
         except Exception as error:
             compiling = execution.compile and clock.report.section == "compile"
-            if compiling and request.run.live.stop_requested():
+            if compiling and chunk.run.live.stop_requested():
                 return None  # Stop, or a Ctrl-C that reached the C++ compiler too: the compiler is not at fault
             if not (fallback := executions.fall_back(execution, error, compiling=compiling)):
                 raise
-            request.run.log(traceback.format_exc(limit=-_LOGGED_FRAMES))
+            chunk.run.log(traceback.format_exc(limit=-_LOGGED_FRAMES))
         execution, notice = fallback
         clock.update(fell_back_to_eager=execution.compile_failed)
         clock.notice(notice)
         clock.enter("restore")
         gc.collect()  # the failed attempt's tensors
-        last = world.broadcast_object(store.latest(request.run) if world.is_main else None)  # it may have saved
+        last = world.broadcast_object(store.latest(chunk.run) if world.is_main else None)  # it may have saved

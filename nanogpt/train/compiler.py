@@ -1,18 +1,31 @@
 """`torch.compile`, set up to compile once for a shape and a device and to start quickly from its cache."""
 
+import contextvars
 import importlib
+import importlib.util
 import multiprocessing
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from nanogpt.config.settings import CompileMode, DeviceKind
+from nanogpt.model.folder import import_model, read_config
 from nanogpt.model.interface import Compiler
-from nanogpt.train import container
+from nanogpt.store.checkpoint import Checkpoint
+from nanogpt.store.live import LiveStatus
+from nanogpt.store.record import Record
+from nanogpt.train import container, estimates
 
 TUNED_TORCH = "2.13"  # the GPU options reach into Inductor, and `make test-cuda` checks them on this version
+
+T = TypeVar("T")
+
+_POLL_SECONDS = 0.1
+_under_way: set[Future[Any]] = set()
 
 _LAZY = (
     ("torch._dynamo.repro.after_dynamo", None),
@@ -86,3 +99,59 @@ def warm_up(kind: DeviceKind) -> None:
         with suppress(Exception):
             kernels = importlib.import_module("torch._inductor.codecache").CppPythonBindingsCodeCache
             kernels.load_pybinding(["float*"], _EMPTY_KERNEL)
+
+
+def may_compile(record: Record) -> bool | None:
+    """None if the first chunk is still to decide."""
+    chosen = record.execution
+    return chosen.compile or chosen.compile_failed if chosen else record.settings.compile
+
+
+def preload(checkpoint: Checkpoint, kind: DeviceKind, *, forks: bool) -> None:
+    """Imports and probes that a chunk would otherwise pay for on the device's clock. It runs no tensor operation.
+
+    If chunks run in `forks`, what is not loaded here is loaded again by each.
+    """
+    record, settings = checkpoint.record, checkpoint.record.settings
+    compiles = may_compile(record)
+    if compiles is None:
+        compiles = forks or estimates.run_repays_compiling(record, kind)
+    if compiles:
+        warm_up(kind)
+    import_model(read_config(checkpoint.folder))
+    if settings.lora_rank:
+        importlib.import_module("nanogpt.model.lora")
+    if settings.fp8 and importlib.util.find_spec("torchao"):
+        importlib.import_module("torchao.float8")
+    if settings.tensorboard:
+        importlib.import_module("torch.utils.tensorboard")
+
+
+class Stopped(Exception):
+    pass
+
+
+def unless_stopped(work: Callable[[], T], live: LiveStatus) -> T:
+    """Lets Stop through while the compiler warms up or compiles.
+
+    That can take a minute, and cannot be interrupted safely. So it runs in a thread of its own, which Stop does not
+    wait for. It writes nothing to the run, and what it compiles stays in the compiler's cache.
+    """
+    _wait(live)  # for an earlier compile: while the compiler traces, it patches torch for every thread
+    thread = ThreadPoolExecutor(1, "compiler")
+    future = thread.submit(contextvars.copy_context().run, work)  # the compiler's settings are in the context
+    thread.shutdown(wait=False)
+    _under_way.add(future)
+    _wait(live)
+    return future.result()
+
+
+def is_compiler_running() -> bool:
+    return not all(future.done() for future in _under_way)
+
+
+def _wait(live: LiveStatus) -> None:
+    while wait(_under_way, _POLL_SECONDS).not_done:
+        if live.stop_requested():
+            raise Stopped
+    _under_way.clear()

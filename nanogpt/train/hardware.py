@@ -1,5 +1,6 @@
 """The devices at hand, and how to compute on one."""
 
+import ctypes
 import os
 import platform
 import resource
@@ -14,7 +15,7 @@ import torch
 
 from nanogpt.config.settings import DeviceKind, Precision, Settings
 from nanogpt.errors import UserError
-from nanogpt.train import allocator, container
+from nanogpt.train import container
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -92,7 +93,7 @@ def set_up(device: Device, settings: Settings) -> None:
     torch._C._set_deterministic_algorithms(settings.deterministic or device.kind == "cpu")
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     if device.kind == "cpu":
-        allocator.keep_freed_memory()
+        keep_freed_memory()
 
 
 def autocast(device: torch.device, precision: Precision) -> AbstractContextManager[Any]:
@@ -130,3 +131,20 @@ def peak_memory(device: Device) -> int:
     if device.backend in ("CUDA", "ROCm", "XPU"):
         return torch.get_device_module(device.torch).max_memory_allocated(device.torch)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+# Torch caches no CPU memory, so malloc decides what a step's tensors cost. These tune glibc's, if it is present.
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # from malloc.h
+
+
+def keep_freed_memory() -> None:
+    """Otherwise each step returns its memory to the system, and the next step page-faults it in again."""
+    if _GLIBC:
+        _GLIBC.mallopt(_TRIM_THRESHOLD, 2**29)
+        _GLIBC.mallopt(_MMAP_THRESHOLD, 2**25)  # glibc's maximum
+
+
+def give_back_freed_memory() -> None:
+    if _GLIBC:
+        _GLIBC.malloc_trim(0)

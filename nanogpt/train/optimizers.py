@@ -7,6 +7,8 @@ A sparse table ends the buffer of weights, and keeps its own gradient.
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -210,3 +212,26 @@ def _group_parameters(model: LanguageModel, settings: Settings) -> dict[str, lis
 
 def _padded_size(parameter: nn.Parameter) -> int:
     return -(-parameter.numel() // ALIGNMENT) * ALIGNMENT
+
+
+class WeightAverage:
+    """A running average of the weights. It removes the noise of a high learning rate, as lowering the rate would, yet
+    training can go on from where it was. This is the polynomial-decay averaging of Shamir and Zhang 2013."""
+
+    POWER = 4  # the nth step counts about n to this power, so the window grows with the run
+
+    def __init__(self, weights: Tensor, start: int) -> None:
+        """`weights` is the live buffer, and holds the average so far. The average covers the steps from `start`."""
+        self.weights, self.average, self.start = weights, weights.clone(), start
+
+    def update(self, step: int) -> None:
+        self.average.lerp_(self.weights, (self.POWER + 1) / (self.POWER + 1 + step - self.start))
+
+    @contextmanager
+    def swapped_in(self) -> Iterator[None]:
+        latest = self.weights.clone()
+        self.weights.copy_(self.average)
+        try:
+            yield
+        finally:
+            self.weights.copy_(latest)

@@ -14,11 +14,10 @@ from nanogpt.model.batch import Batch
 from nanogpt.model.interface import LanguageModel
 from nanogpt.model.spec import spec_for
 from nanogpt.store.record import Execution
-from nanogpt.train.averaging import WeightAverage
 from nanogpt.train.compiler import compiler
 from nanogpt.train.distributed import SINGLE_PROCESS, World
 from nanogpt.train.hardware import DTYPES, autocast
-from nanogpt.train.optimizers import Optimizer
+from nanogpt.train.optimizers import Optimizer, WeightAverage
 
 LATEST_WEIGHTS = "weights"
 

@@ -10,7 +10,7 @@ from nanogpt.api import Run
 from nanogpt.errors import Unreachable, UserError, explain
 from nanogpt.io.hub_client import hub, hub_errors
 from nanogpt.runner.request import TrainRequest
-from nanogpt.runner.training import fetch, push_again
+from nanogpt.runner.resume import fetch, push_again
 from nanogpt.store import checkpoint, lock
 from nanogpt.store.run import RunFolder
 

@@ -12,13 +12,13 @@ from huggingface_hub import get_token
 from nanogpt.api import Run
 from nanogpt.backends.events import Controls, Ended, Event, Notice
 from nanogpt.backends.local import Backend
-from nanogpt.bench.doctor import Doctor
 from nanogpt.config.files import from_variables
 from nanogpt.config.settings import FINEWEB_EDU, SAMPLE, typed
 from nanogpt.errors import Unreachable, UserError, explain
 from nanogpt.hub import catalog
 from nanogpt.io.hub_client import hub, hub_errors
 from nanogpt.runner.create import NoDefaultData
+from nanogpt.runner.doctor import Doctor
 from nanogpt.runner.request import TrainRequest
 from nanogpt.store import checkpoint, lock
 from nanogpt.store.run import DEFAULT_NAME

@@ -9,7 +9,6 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from nanogpt import units
-from nanogpt.bench.doctor import cost_notice
 from nanogpt.config.files import SPACE_VARIABLE
 from nanogpt.errors import UserError, explain
 from nanogpt.export.chart import line_chart
@@ -17,6 +16,7 @@ from nanogpt.io.hub_client import page_of
 from nanogpt.plan import plan as planning
 from nanogpt.plan.cost import MIN_STEPS, Cost, slider_range
 from nanogpt.plan.estimate import Estimate
+from nanogpt.runner.doctor import cost_notice
 from nanogpt.store import checkpoint, lock, metrics
 from nanogpt.store.live import Activity, HubStatus
 from nanogpt.store.metrics import History, Point

@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 from nanogpt.cli.main import app
 from nanogpt.plan.plan import new_settings
 from nanogpt.store.record import Execution
-from nanogpt.train import allocator, hardware
+from nanogpt.train import hardware
 from nanogpt_benchmarks import suite
 from nanogpt_benchmarks.compare import next_lr, steps_to_reach
 from nanogpt_benchmarks.models import GPT2, NANOCHAT, OURS, bench_config
@@ -28,7 +28,7 @@ def test_bench_compiles_unless_told_not_to_and_the_flag_wins(monkeypatch, given,
 @pytest.mark.parametrize("name", [OURS, GPT2, NANOCHAT])
 def test_every_model_gets_the_same_allocator(monkeypatch, name):
     tuned = []
-    monkeypatch.setattr(allocator, "keep_freed_memory", lambda: tuned.append(name))
+    monkeypatch.setattr(hardware, "keep_freed_memory", lambda: tuned.append(name))
     execution = Execution(device="cpu", processes=1, dtype="fp32", micro_batch=4, compile=False, peak_flops=1)
     bench_config(name, new_settings(MICRO), execution, hardware.cpu()).build()
     assert tuned == [name]

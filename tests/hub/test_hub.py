@@ -6,13 +6,12 @@ import pytest
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
-from nanogpt.backends.local import Backend
+from nanogpt.backends.local import Backend, run_job
 from nanogpt.hub import mirror
 from nanogpt.hub import repos as store
 from nanogpt.hub.remote import hub_runs
 from nanogpt.store.run import RunFolder
 from nanogpt.store.status import status
-from nanogpt.train.chunk import run_chunk
 from tests.loopback.hub import READ_TOKEN, Fault
 from tests.runs import add_fineweb, documents, latest, rows, train, trained, wait_until, weights
 
@@ -82,7 +81,7 @@ def test_an_outage_does_not_stop_training_and_the_hub_catches_up(hub, monkeypatc
             assert status(RunFolder.named("run")).hub_step == 3
             hub.faults.clear()
             wait_until(lambda: hub_step(hub) == 6)
-        return run_chunk(request)
+        return run_job(request)
 
     ending, notices = train(per_request=3, backend=Backend(call))
     assert "the Hub will catch up" in notices and ending.state == "finished" and hub_step(hub) == 9

@@ -6,12 +6,11 @@ import shutil
 import pytest
 
 from nanogpt import Run
-from nanogpt.backends.local import Backend
+from nanogpt.backends.local import Backend, run_job
 from nanogpt.hub import claim, mirror
 from nanogpt.hub.choice import Diverged
 from nanogpt.runner import resume
 from nanogpt.store import last_start
-from nanogpt.train.chunk import run_chunk
 from tests.loopback.hub import Fault
 from tests.runs import latest, train, trained
 
@@ -36,7 +35,7 @@ def test_a_run_that_is_being_trained_is_refused_to_a_second_copy_until_that_ends
 
     def call(request):
         errors.append(train("other", backend=NO_CHUNKS, sample_every=5)[0].error)
-        return run_chunk(request)
+        return run_job(request)
 
     assert train(until=2, backend=Backend(call))[0].error is None
     assert [type(error) for error in errors] == [claim.TrainedElsewhere]
@@ -66,7 +65,7 @@ def test_a_start_ends_before_its_next_chunk_once_the_other_side_has_pushed(hub, 
 
     def call(request):
         repo.commit(theirs)
-        return run_chunk(request)
+        return run_job(request)
 
     assert isinstance(train(per_request=1, backend=Backend(call))[0].error, Diverged)
     assert latest().record.step == 2

@@ -32,7 +32,7 @@ class SimulatedClock:
 
     def install(self, patch):
         """`patch` is `setattr`, or pytest's."""
-        for name in ("backends.zerogpu.worker", "backends.zerogpu.backend", "runner.training"):
+        for name in ("backends.zerogpu.backend", "runner.training"):
             importlib.import_module(f"nanogpt.{name}")
         for name, module in list(sys.modules.items()):
             if (

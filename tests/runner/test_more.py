@@ -11,7 +11,7 @@ from nanogpt import Run
 from nanogpt.data.source import digest
 from nanogpt.errors import UserError
 from nanogpt.store import stages
-from nanogpt.train.averaging import POWER
+from nanogpt.train.optimizers import WeightAverage
 from nanogpt.train.trainer import Trainer
 from tests.loopback.simulated_clock import SimulatedClock
 from tests.runs import MICRO, cli, latest, rows, train, trained, weights
@@ -188,7 +188,7 @@ def test_the_model_that_is_saved_and_validated_is_the_average_of_the_weights(aft
     history = []
     after_each_step(lambda trainer, _: history.append(trainer.model.lm_head.weight.detach().double()))
     saved = trained(**then, per_request=5)
-    shares = torch.tensor([float(torch.arange(n + 1, n + 1 + POWER).prod()) for n in range(12)]).double()
+    shares = torch.tensor([float(torch.arange(n + 1, n + 1 + WeightAverage.POWER).prod()) for n in range(12)]).double()
     expected = torch.tensordot(shares / shares.sum(), torch.stack(history), dims=1)
     assert torch.allclose(load_file(saved.folder / "model.safetensors")["lm_head.weight"].double(), expected, atol=1e-6)
     assert saved.record.val_loss == pytest.approx(Run("run").evaluate().loss, abs=1e-4)

@@ -11,12 +11,11 @@ from transformers import AutoModelForCausalLM
 
 from nanogpt.backends import events
 from nanogpt.backends.events import Controls, Saved
-from nanogpt.backends.local import Backend
+from nanogpt.backends.local import Backend, run_job
 from nanogpt.backends.zerogpu.backend import ZeroGPUBackend
 from nanogpt.runner.request import TrainRequest
 from nanogpt.runner.training import train as training
 from nanogpt.store.run import RunFolder
-from nanogpt.train.chunk import run_chunk
 from tests.loopback.hub import Fault
 from tests.runs import add_fineweb, cli, cli_json, documents, flags, latest, rows, sample_text, train, trained, weights
 from tests.store.test_checkpoint import damage
@@ -85,7 +84,7 @@ def test_a_checkpoint_damaged_between_chunks_is_not_trained_on():
 )
 def test_last_seconds_too_few_for_a_step_are_no_failure(given, backend, state):
     trained(until=3, **given)
-    too_late = backend(lambda request: run_chunk(replace(request, seconds=0)))
+    too_late = backend(lambda request: run_job(replace(request, seconds=0)))
     order = TrainRequest(RunFolder.named("run"), cap=20)
     *_, ending = training(order, too_late, Controls(10**5))
     assert ending.state == state and latest().record.step == 3
@@ -111,7 +110,7 @@ def test_500_chunks_leave_memory_files_and_disk_flat(home, hub, token, monkeypat
             gc.collect()
             files = {path.stat().st_ino: path.stat().st_size for path in home.rglob("*") if "metrics" not in path.name}
             marks[step] = process.memory_info().rss, process.num_fds(), process.num_threads(), sum(files.values())
-        return run_chunk(request)
+        return run_job(request)
 
     monkeypatch.setattr("nanogpt.hub.mirror.PUSH_INTERVAL", 10**6)
     trained(steps=500, per_request=1, backend=Backend(call), hub="owner/run", sample_every=10**6)

@@ -8,14 +8,13 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from nanogpt.backends.local import Backend
+from nanogpt.backends.local import Backend, run_job
 from nanogpt.evaluate.scoring import score_run
 from nanogpt.store import checkpoint
 from nanogpt.store.checkpoint import Checkpoint
 from nanogpt.store.run import RunFolder
 from nanogpt.store.status import status
-from nanogpt.train import checkpointer, compiler, stoppable
-from nanogpt.train.chunk import run_chunk
+from nanogpt.train import checkpointer, compiler
 from nanogpt.train.optimizers import Optimizer
 from nanogpt.train.trainer import Trainer
 from tests.loopback.simulated_clock import SimulatedClock
@@ -70,7 +69,7 @@ def test_a_chunk_ends_at_its_deadline_and_at_stop(clock):
     def call(request):
         if held:
             request.run.live.request_stop()
-        began, report = clock.monotonic(), run_chunk(replace(request, seconds=20))
+        began, report = clock.monotonic(), run_job(replace(request, seconds=20))
         held.append(clock.monotonic() - began)
         steps.append(latest().record.step)
         return report
@@ -89,7 +88,7 @@ def test_a_chunk_leaves_time_to_hash_and_sync_its_checkpoint(clock, monkeypatch)
         return commit(run, staging, record)
 
     def call(request):
-        began, report = clock.monotonic(), run_chunk(replace(request, seconds=20))
+        began, report = clock.monotonic(), run_job(replace(request, seconds=20))
         held.append(clock.monotonic() - began)
         return report
 
@@ -113,10 +112,10 @@ def test_stop_does_not_wait_for_the_compiler_and_the_next_start_does(monkeypatch
 
     with monkeypatch.context() as patch:
         patch.setattr(owner, slow_work, stopped_meanwhile)
-        assert trained(steps=4, compile=True).record.step == 0 and stoppable.is_compiler_running()
+        assert trained(steps=4, compile=True).record.step == 0 and compiler.is_compiler_running()
 
     def restore_alone(*arguments):
-        assert not stoppable.is_compiler_running()
+        assert not compiler.is_compiler_running()
         return checkpointer.restore(*arguments)
 
     monkeypatch.setattr("nanogpt.train.chunk.restore", restore_alone)
@@ -183,7 +182,7 @@ def test_a_full_disk_keeps_the_last_checkpoint(monkeypatch, home):
 
 def test_a_chunk_whose_parent_is_gone_writes_nothing():
     before = trained(steps=8, until=3)
-    ending, _ = train(backend=Backend(lambda request: run_chunk(replace(request, start_id="a dead process"))))
+    ending, _ = train(backend=Backend(lambda request: run_job(replace(request, start_id="a dead process"))))
     assert "is gone" in ending.message and latest() == before and len(rows()) == 3
 
 
@@ -213,7 +212,7 @@ def test_a_budget_fixes_the_length_before_the_rate_falls_and_bounds_the_time(clo
     fixed = []
 
     def call(request):
-        report = run_chunk(request)
+        report = run_job(request)
         fixed.append(latest().record)
         return report
 

@@ -8,8 +8,8 @@ from tests.loopback.scheduler import Scheduler
 SECONDS = 600
 LIMITS = {
     "nanogpt.plan.cost.SLACK": 20,
-    "nanogpt.backends.zerogpu.booking.COMPILE_ALLOWANCE": SECONDS,
-    "nanogpt.backends.zerogpu.booking.DEFAULT_CAP": 100 * SECONDS,
+    "nanogpt.backends.zerogpu.quota.COMPILE_ALLOWANCE": SECONDS,
+    "nanogpt.runner.training.START_CAP": 100 * SECONDS,
     "nanogpt.web.relay.GRACE_SECONDS": SECONDS,
     "nanogpt.web.relay.RETURN_SECONDS": SECONDS,
     "nanogpt.web.state.PROBE_SECONDS": SECONDS,

@@ -120,7 +120,7 @@ def test_one_click_outlives_many_tokens_in_a_hidden_tab(browser, chromium, launc
 def test_the_owner_checks_the_space_in_two_calls_and_is_told_when_outside_the_frame(browser, launch, hub, token, home):
     scheduler = Scheduler()
     check = {"SETTINGS": {"gpu": MICRO}, "TIMED_SECONDS": 0.2, "CAPS": {"eager": SECONDS, "compiled": SECONDS}}
-    constants = LIMITS | {f"nanogpt.bench.doctor.{name}": value for name, value in check.items()}
+    constants = LIMITS | {f"nanogpt.runner.doctor.{name}": value for name, value in check.items()}
     space = launch(scheduler, token_life=SECONDS, constants=constants, **HOSTED)
     stranger = open_tab(browser, space, "stranger")
     expect(stranger.locator("#outside")).to_contain_text("quota is not in use")

@@ -11,7 +11,7 @@ from nanogpt import Run
 from nanogpt.backends.local import Backend
 from nanogpt.backends.zerogpu.quota import Quota
 from nanogpt.store import live, lock, metrics
-from nanogpt.store.live import Activity, ChunkReport
+from nanogpt.store.live import Activity, Report
 from nanogpt.store.run import RunFolder
 from nanogpt.web import timing
 from nanogpt.web.state import AppState
@@ -107,9 +107,9 @@ def test_gpu_time_never_runs_backwards(monkeypatch):
     record, run, spent = trained(steps=9, until=0).record, RunFolder.named("run"), timing.SpentTime()
     monkeypatch.setattr(live, "time", SimpleNamespace(monotonic=lambda: 130.0))
     run.live.activity.write(Activity(state="running", message="", posted=99, run_seconds=10))
-    run.live.report.write(ChunkReport(id="a", began=100))
+    run.live.report.write(Report(id="a", began=100))
     assert spent.of(run, record, is_running=True) == 40
-    run.live.report.write(ChunkReport(id="a", began=100, ended=True))  # and the runner has not counted it yet
+    run.live.report.write(Report(id="a", began=100, ended=True))  # and the runner has not counted it yet
     assert spent.of(run, record, is_running=True) == 40
     run.live.activity.write(Activity(state="paused", message="", posted=130, run_seconds=41))
     after_restart = timing.SpentTime().of(run, record.replace(held_seconds=40.2), is_running=False)

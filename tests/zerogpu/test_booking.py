@@ -5,12 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nanogpt.backends.events import EndOfStart
-from nanogpt.backends.zerogpu import booking
+from nanogpt.backends.zerogpu import quota as booking
 from nanogpt.backends.zerogpu.backend import ZeroGPUBackend
-from nanogpt.backends.zerogpu.booking import book
-from nanogpt.backends.zerogpu.quota import Quota
-from nanogpt.backends.zerogpu.scheduler_errors import Action, SchedulerError
+from nanogpt.backends.zerogpu.quota import Action, Quota, SchedulerError, book
 from nanogpt.plan.cost import Cost, slider_range
+from nanogpt.plan.estimate import FREE_SECONDS
 from nanogpt.plan.plan import plan
 from nanogpt.store.record import descends
 
@@ -37,7 +36,7 @@ def test_the_slider_reaches_two_minutes_and_its_default_draws_no_warning(cost):
 def test_seconds_left_are_divided_by_the_duration_factor():
     told = Quota(300, 1.5).after_refusal(SchedulerError(Action.BOOK_WHAT_IS_LEFT, "", 30, 600), booked=70)
     assert told.limit == 20
-    assert told.after_chunk(29).used_up().message.endswith("Start again in 10 min.")
+    assert told.after_job(29).used_up().wait == 600
 
 
 @pytest.mark.parametrize("action", Action)
@@ -52,7 +51,7 @@ def test_no_refusal_is_answered_for_ever(action):
 
 def test_a_first_click_is_planned_to_finish_in_a_free_day():
     settings = plan({}, ZeroGPUBackend().machine("auto")).settings
-    assert settings.preset == "small" and settings.budget <= 0.8 * booking.FREE_SECONDS
+    assert settings.preset == "small" and settings.budget <= 0.8 * FREE_SECONDS
     assert plan({"steps": 7}, ZeroGPUBackend().machine("auto")).settings.budget is None
     assert math.ceil(settings.budget / 60) + 2 < booking.FREE_CALLS
 

@@ -4,21 +4,21 @@ from dataclasses import replace
 
 import pytest
 
+from nanogpt.backends.local import run_job
 from nanogpt.backends.zerogpu.backend import ZeroGPUBackend
-from nanogpt.backends.zerogpu.booking import COMPILE_ALLOWANCE
-from nanogpt.runner import loop
-from nanogpt.store.live import ChunkReport
-from nanogpt.train.chunk import run_chunk
+from nanogpt.backends.zerogpu.quota import COMPILE_ALLOWANCE
+from nanogpt.runner import training as loop
+from nanogpt.store.live import Report
 from tests.runs import latest, trained
 
 
 def killed(request):
-    request.run.live.report.write(ChunkReport(id=request.id, began=0, section="compile"))
+    request.run.live.report.write(Report(id=request.id, began=0, section="compile"))
     raise RuntimeError("GPU task aborted")
 
 
 def fell_back(request):
-    return run_chunk(replace(request, eager=True)).model_copy(update={"fell_back_to_eager": True})
+    return run_job(replace(request, eager=True)).model_copy(update={"fell_back_to_eager": True})
 
 
 @pytest.fixture(params=[killed, fell_back])
@@ -29,7 +29,7 @@ def starts(request, monkeypatch):
 
     def call(chunk_request):
         starts[-1].append(chunk_request)
-        return (request.param if len(starts[-1]) == 1 else run_chunk)(chunk_request)
+        return (request.param if len(starts[-1]) == 1 else run_job)(chunk_request)
 
     for until in (6, 12):
         starts.append([])

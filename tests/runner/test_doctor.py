@@ -5,14 +5,13 @@ from dataclasses import replace
 
 import pytest
 
-from nanogpt.backends.local import Backend
+from nanogpt.backends.local import Backend, run_job
 from nanogpt.backends.zerogpu.backend import ZeroGPUBackend
-from nanogpt.bench import doctor
-from nanogpt.bench.diagnosis import Diagnosis
-from nanogpt.bench.doctor import Doctor
 from nanogpt.plan.plan import new_settings
+from nanogpt.runner import doctor
+from nanogpt.runner.diagnosis import Diagnosis
+from nanogpt.runner.doctor import Doctor
 from nanogpt.train import estimates, trainer
-from nanogpt.train.chunk import run_chunk
 from nanogpt_benchmarks.drafts import full_size_draft
 from tests.loopback.hub import Fault
 from tests.runs import MICRO, ROOT, cli
@@ -48,7 +47,7 @@ def without_the_web(code, *arguments):
 
 @pytest.mark.slow
 def test_doctor_compiles_and_reports_with_no_hub_gradio_or_datasets(hub, token, home):
-    code = f"from nanogpt.bench import doctor; doctor.SETTINGS['cpu'] = {MICRO}; doctor.TIMED_SECONDS = 0.2\n"
+    code = f"from nanogpt.runner import doctor; doctor.SETTINGS['cpu'] = {MICRO}; doctor.TIMED_SECONDS = 0.2\n"
     printed = without_the_web(code + "from nanogpt.cli.main import main; main()", "doctor", "--json", "--device=cpu")
     found = Diagnosis.model_validate(json.loads(printed))
     assert found.ok
@@ -93,7 +92,7 @@ def test_a_compiled_step_that_computes_something_else_fails_the_check(micro, no_
 
     def call(request):
         calls.append(request)
-        return run_chunk(request)
+        return run_job(request)
 
     def unlearning(self, rows, number, rate):
         return real(self, rows, number, rate if len(calls) == 1 else 0.0)
@@ -107,7 +106,7 @@ def test_on_zerogpu_a_check_makes_two_calls_within_what_it_announced(micro, no_c
 
     def call(request):
         requests.append(request)
-        return run_chunk(replace(request, seconds=600))  # this machine may be busy
+        return run_job(replace(request, seconds=600))  # this machine may be busy
 
     assert diagnose(ZeroGPUBackend(call, duration_factor=1.5)).ok
     assert len(requests) == 2
@@ -116,7 +115,7 @@ def test_on_zerogpu_a_check_makes_two_calls_within_what_it_announced(micro, no_c
 
 @pytest.mark.parametrize(
     ("error", "words"),
-    [("GPU task aborted", "killed"), ("ZeroGPU quota exceeded: runs limit", "requests are used up")],
+    [("GPU task aborted", "killed"), ("ZeroGPU quota exceeded: runs limit", "used up")],
 )
 def test_a_call_that_fails_is_reported_and_not_repeated(micro, error, words):
     requests = []
@@ -133,7 +132,7 @@ def test_a_stopped_check_makes_no_further_call(micro):
     def call(request):
         requests.append(request)
         check.stop()
-        return run_chunk(request)
+        return run_job(request)
 
     requests, check = [], Doctor(Backend(call), "cpu")
     list(check.events())

@@ -24,16 +24,17 @@ LOSS_TOLERANCE = 0.1  # nats, between a compiled step and the same eager one
 _LIBRARIES = ("triton", "transformers", "huggingface_hub", "gradio", "spaces")
 
 
-class ChunkResult(FrozenModel):
-    execution: Execution | None  # None, like the speeds, if the chunk saved nothing
-    steps: int
-    losses: list[float]  # of its first steps
-    seconds: dict[Section, float]
-    step_seconds: float | None
-    tokens_per_second: float | None
-    mfu: float | None  # against the matrix multiplication measured on this device
-    peak_memory: int  # of its process, which may have run the other chunk too
-    notices: tuple[str, ...]
+class TrialResult(FrozenModel):
+    """It has only its seconds if the job did not reach its end."""
+
+    execution: Execution | None = None
+    steps: int = 0
+    losses: list[float] = []  # of its first steps
+    seconds: dict[Section, float] = {}
+    step_seconds: float | None = None
+    tokens_per_second: float | None = None
+    mfu: float | None = None  # against the matrix multiplication measured on this device
+    peak_memory: int = 0  # of its process, which may have run the other job too
 
 
 class Diagnosis(FrozenModel):
@@ -44,7 +45,7 @@ class Diagnosis(FrozenModel):
     versions: dict[str, str]
     preset: str
     planned_step_seconds: float  # what `plan` expects of a compiled step
-    chunks: dict[str, ChunkResult]  # "eager" and "compiled", as far as the check came
+    chunks: dict[str, TrialResult]  # "eager" and "compiled", as far as the check came
     loss_difference: float | None  # the largest, over the steps that both took
     log: str  # its end, after a failure
 
@@ -54,7 +55,7 @@ class Diagnosis(FrozenModel):
         settings: Settings,
         kind: DeviceKind,
         backend: Backend,
-        chunks: Mapping[str, ChunkResult],
+        chunks: Mapping[str, TrialResult],
         failure: str | None,
         log: str,
     ) -> Self:
@@ -69,10 +70,7 @@ class Diagnosis(FrozenModel):
             versions=_versions(),
             preset=settings.preset,
             planned_step_seconds=estimates.step_seconds(settings, estimates.count_parameters(settings), kind),
-            chunks={
-                name: chunk.model_copy(update={"notices": tuple(map(_anonymize, chunk.notices))})
-                for name, chunk in chunks.items()
-            },
+            chunks=dict(chunks),
             loss_difference=difference,
             log=_anonymize(log),
         )
@@ -91,13 +89,11 @@ class Diagnosis(FrozenModel):
             columns = [_figures(chunk) for chunk in self.chunks.values()]
             rows = [(key, *(column[key] for column in columns)) for key in columns[0]]
             yield from ("", table([("", *self.chunks), *rows]), "")
-        for name, chunk in self.chunks.items():
-            yield from (f"The {name} chunk: {notice}" for notice in chunk.notices)
         if self.log:
             yield from ("", "Log:", self.log.rstrip())
 
 
-def _figures(chunk: ChunkResult) -> dict[str, str]:
+def _figures(chunk: TrialResult) -> dict[str, str]:
     def shown(value: float | None, form: Callable[[float], str]) -> str:
         return form(value) if value else "-"
 
@@ -114,9 +110,9 @@ def _figures(chunk: ChunkResult) -> dict[str, str]:
     } | {f"seconds in {section}": shown(chunk.seconds.get(section), "{:.2f}".format) for section in get_args(Section)}
 
 
-def _loss_difference(chunks: Mapping[str, ChunkResult]) -> float | None:
+def _loss_difference(chunks: Mapping[str, TrialResult]) -> float | None:
     eager, compiled = chunks.get("eager"), chunks.get("compiled")
-    if not (eager and compiled and compiled.execution and compiled.execution.compile):
+    if not (eager and compiled):
         return None
     return max((abs(one - other) for one, other in zip(eager.losses, compiled.losses, strict=False)), default=None)
 

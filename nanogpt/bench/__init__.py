@@ -1,1 +1,0 @@
-"""`doctor`: a check of the device with a short real run."""
