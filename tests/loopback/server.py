@@ -41,7 +41,9 @@ class Server:
 
         class Handler(BaseHTTPRequestHandler):
             def serve(self):
-                body = self.rfile.read(int(self.headers.get("content-length", 0)))
+                length = int(self.headers.get("content-length", 0))
+                if len(body := self.rfile.read(length)) < length:  # the client was killed
+                    return
                 headers = {key.lower(): value for key, value in self.headers.items()}
                 reply = outer.answer(Call(self.command, self.path, headers, body))
                 with suppress(ConnectionError):
