@@ -2,6 +2,7 @@ import gc
 import shutil
 from dataclasses import replace
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -101,21 +102,23 @@ def test_the_slider_takes_effect_at_the_next_chunk():
 
 
 @pytest.mark.slow
-def test_500_chunks_leave_memory_files_and_disk_flat(home, hub, token, monkeypatch):
-    monkeypatch.setattr("nanogpt.store.run.LOG_BYTES", 4000)
-    process, marks = psutil.Process(), {}
+def test_chunk_after_chunk_leaves_memory_files_and_disk_flat(home, hub, token, monkeypatch):
+    """A leak shows in every stretch of 20 chunks. The median leaves out a table or an arena that grows once."""
+    monkeypatch.setattr("nanogpt.store.run.LOG_BYTES", 1000)
+    process, marks = psutil.Process(), []
 
     def call(request):
-        if (step := latest().record.step) in (100, 499):
+        if latest().record.step % 20 == 19:
             gc.collect()
             files = {path.stat().st_ino: path.stat().st_size for path in home.rglob("*") if "metrics" not in path.name}
-            marks[step] = process.memory_info().rss, process.num_fds(), process.num_threads(), sum(files.values())
+            memory = process.memory_info().rss, len(gc.get_objects())
+            marks.append((*memory, process.num_fds(), process.num_threads(), sum(files.values())))
         return run_job(request)
 
     monkeypatch.setattr("nanogpt.hub.mirror.PUSH_INTERVAL", 10**6)
-    trained(steps=500, per_request=1, backend=Backend(call), hub="owner/run", sample_every=10**6)
-    growth = [late - early for early, late in zip(marks[100], marks[499], strict=True)]
-    assert all(grown <= most for grown, most in zip(growth, (8e6, 1, 1, 2e5), strict=True)), growth
+    trained(steps=160, per_request=1, backend=Backend(call), hub="owner/run", sample_every=10**6)
+    growth = np.diff(marks, axis=0)
+    assert all(np.median(growth, axis=0) <= (400_000, 19, 0, 0, 10_000)), growth
 
 
 def test_fine_tuning_a_run_starts_from_its_weights_at_a_lower_rate(hub, token):
