@@ -16,6 +16,7 @@ from nanogpt.data.tokenizer import trained_tokenizer
 from nanogpt.hub import mirror
 from tests import HUB, outer_environment
 from tests.loopback.hub import OWNER_TOKEN
+from tests.loopback.simulated_clock import SimulatedClock
 from tests.runs import sample_text, wait_until
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, suppress_health_check=HealthCheck)
@@ -72,6 +73,13 @@ def home(tmp_path):
 def token(monkeypatch):
     monkeypatch.setenv("HF_TOKEN", OWNER_TOKEN)
     return OWNER_TOKEN
+
+
+@pytest.fixture
+def simulated_clock(tmp_path, monkeypatch):
+    """For this process, and for any app that the test launches."""
+    monkeypatch.setenv("TEST_CLOCK", str(tmp_path / "clock"))
+    return SimulatedClock(tmp_path / "clock").install(monkeypatch.setattr)
 
 
 @pytest.fixture

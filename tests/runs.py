@@ -21,6 +21,7 @@ from nanogpt.store import checkpoint
 from nanogpt.store.run import RunFolder
 
 ROOT = Path(__file__).parents[1]
+PATIENCE = 600  # seconds, for anything that must happen. Only a hang meets this limit, however busy the machine is.
 MICRO = {"depth": 1, "width": 32, "heads": 2, "context": 32, "batch_size": 4, "vocab_size": 512, "device": "cpu"}
 MICRO |= {"dtype": "fp32", "eval_batches": 2}
 
@@ -59,7 +60,7 @@ def rows(name="run"):
 
 def cli(*arguments, ok=True, launcher=(), **options):
     command = [sys.executable, *launcher, "-m", "nanogpt", *map(str, arguments)]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
+    result = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, **options)
     assert (result.returncode == 0) == ok, result.stderr
     assert "Traceback" not in result.stderr or (launcher and not ok), result.stderr
     return result
@@ -74,7 +75,7 @@ def free_port():
         return free.getsockname()[1]
 
 
-def wait_until(condition, seconds=60):
+def wait_until(condition, seconds=PATIENCE):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "waited in vain"

@@ -11,7 +11,19 @@ from transformers import pipeline
 
 from nanogpt.store import metrics
 from nanogpt.store.run import RunFolder
-from tests.runs import add_fineweb, cli, cli_json, documents, flags, latest, rows, sample_text, trained, wait_until
+from tests.runs import (
+    PATIENCE,
+    add_fineweb,
+    cli,
+    cli_json,
+    documents,
+    flags,
+    latest,
+    rows,
+    sample_text,
+    trained,
+    wait_until,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -92,5 +104,5 @@ def test_a_signal_saves_and_pushes_first(hub, token, number):
             pass
         seen = wait_until(lambda: metrics.last_row(RunFolder.named("run").metrics))["step"]
         process.send_signal(number)
-        assert process.wait(60) == 128 + number
+        assert process.wait(PATIENCE) == 128 + number
     assert json.loads(hub.model("owner/run").files["run.json"])["step"] == latest().record.step == len(rows()) >= seen

@@ -17,7 +17,7 @@ def test_a_dry_run_shows_everything_and_changes_nothing(hub, token):
     assert not [line for line in hub.calls if line.startswith("POST")] and token not in result.stdout
 
 
-def test_what_is_deployed_starts_and_trains(hub, launch, token, tmp_path):
+def test_what_is_deployed_starts_and_trains(hub, launch, simulated_clock, token, tmp_path):
     from tests.loopback.scheduler import Scheduler
     from tests.loopback.space import HOSTED
 
@@ -33,7 +33,7 @@ def test_what_is_deployed_starts_and_trains(hub, launch, token, tmp_path):
         (tmp_path / "space" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "space" / name).write_bytes(content)
     space = launch(
-        Scheduler(),
+        Scheduler(clock=simulated_clock),
         app=tmp_path / "space" / "app.py",
         python=SPACE_PYTHON,
         **HOSTED | {"SPACE_ID": "owner/gpt"},

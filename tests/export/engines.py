@@ -11,7 +11,7 @@ import httpx
 
 from nanogpt.export.gguf import modelfile_of, ollama_commands
 from tests.conftest import skip_outside_ci
-from tests.runs import free_port, wait_until
+from tests.runs import PATIENCE, free_port, wait_until
 
 
 def program(name):
@@ -23,7 +23,7 @@ def serving(command, port, health, **options):
     """Gives a function that posts JSON."""
     with (
         subprocess.Popen(command, start_new_session=True, **options) as server,
-        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120) as http,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=PATIENCE) as http,
     ):
 
         def is_ready():

@@ -15,7 +15,7 @@ from nanogpt.cli.main import main
 from nanogpt.errors import Unreachable, UserError
 from nanogpt.io import hub_client
 from tests.loopback.hub import Fault
-from tests.runs import train, trained
+from tests.runs import PATIENCE, train, trained
 
 pytestmark = pytest.mark.usefixtures("token")
 REPO = "owner/run"
@@ -25,7 +25,7 @@ REPO = "owner/run"
 def test_a_hub_that_hangs_is_given_up(hub, monkeypatch, call):
     monkeypatch.setattr(hub_client, "TIMEOUT", httpx2.Timeout(0.1))
     released = threading.Event()
-    hub.on_call = lambda _: released.wait(60)
+    hub.on_call = lambda _: released.wait(PATIENCE)
     with pytest.raises(Unreachable, match="Timeout"), hub_client.hub_errors(REPO):
         getattr(hub_client.hub(), call)(REPO)
     released.set()

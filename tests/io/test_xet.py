@@ -20,7 +20,7 @@ from nanogpt.io import hub_client
 from tests.loopback.hub import Fault, refusal
 from tests.loopback.server import Reply
 from tests.loopback.xet import XetHub
-from tests.runs import MICRO, latest, wait_until, weights
+from tests.runs import MICRO, PATIENCE, latest, wait_until, weights
 
 REPO, FILE = "owner/run", "weights.safetensors"
 
@@ -117,8 +117,8 @@ def test_a_download_that_is_cut_short_is_an_outage(tmp_path, quick_retries, repl
 def test_a_server_that_falls_silent_is_given_up(hub, tmp_path, monkeypatch, route):
     upload()
     is_silent, released = threading.Event(), threading.Event()
-    hub.on_call = lambda call: route in call.path and (is_silent.set(), released.wait(60))
-    monkeypatch.setattr(hub_client, "sleep", lambda _: is_silent.wait(60) and time.sleep(0.001))
+    hub.on_call = lambda call: route in call.path and (is_silent.set(), released.wait(PATIENCE))
+    monkeypatch.setattr(hub_client, "sleep", lambda _: is_silent.wait(PATIENCE) and time.sleep(0.001))
     with pytest.raises(Unreachable):
         upload(), download(tmp_path)
     released.set()
@@ -131,7 +131,7 @@ def test_a_slow_download_is_not_cut_while_data_arrives(tmp_path, monkeypatch, re
 
     def in_pieces(body):
         for start in range(0, len(body), size):
-            seconds.get(timeout=60)
+            seconds.get(timeout=PATIENCE)
             yield body[start : start + size]
 
     def received():
@@ -161,13 +161,13 @@ def test_an_outage_is_left_to_the_caller_after_seconds_of_retries(hub):
 
 def test_a_worker_forked_during_an_upload_neither_hangs_nor_disturbs_it(hub):
     is_uploading, has_forked = threading.Event(), threading.Event()
-    hub.on_call = lambda call: "/xet/v1/xorbs/" in call.path and (is_uploading.set(), has_forked.wait(120))
+    hub.on_call = lambda call: "/xet/v1/xorbs/" in call.path and (is_uploading.set(), has_forked.wait(PATIENCE))
     worker = multiprocessing.get_context("fork").Process(target=gc.collect, daemon=True)
     with ThreadPoolExecutor(1) as mirror:
         content = mirror.submit(upload)
-        assert is_uploading.wait(120)
+        assert is_uploading.wait(PATIENCE)
         worker.start()
-        worker.join(60)
+        worker.join(PATIENCE)
         exit_code = worker.exitcode
         worker.kill()
         has_forked.set()

@@ -1,15 +1,18 @@
 """Runs an unmodified app.py under the real `spaces`, supplying the little that a CPU build of torch lacks."""
 
+import ast
 import importlib
 import json
 import os
 import runpy
 import sys
+from pathlib import Path
 
 import torch
 from simulated_clock import SimulatedClock
 
-sys.path[0] = os.path.dirname(sys.argv[1])  # noqa: PTH120
+app = Path(sys.argv[1])
+sys.path[0] = str(app.parent)
 
 if os.environ.get("SPACES_ZERO_GPU"):
     cuda = torch.version.cuda
@@ -22,6 +25,10 @@ if os.environ.get("SPACES_ZERO_GPU"):
     torch.version.cuda = cuda
     spaces.zero.torch.init = spaces.zero.torch.move = lambda *args, **kwargs: None
     spaces.zero.config.get_config()["duration_factor"] = float(os.environ["TEST_DURATION_FACTOR"])
+
+# The order of imports matters under `spaces`, so the app's own come before those of the changes below.
+imports = [line for line in ast.parse(app.read_text()).body if isinstance(line, ast.Import | ast.ImportFrom)]
+exec(compile(ast.Module(imports, []), app, "exec"), {})
 
 for name, value in json.loads(os.environ.get("TEST_CONSTANTS", "{}")).items():  # to scale waits down
     module, _, constant = name.rpartition(".")

@@ -19,7 +19,8 @@ from itsdangerous import TimestampSigner
 
 from tests.loopback.scheduler import visitor_token
 from tests.loopback.server import Reply, Server
-from tests.runs import ROOT, free_port, wait_until
+from tests.runs import PATIENCE, ROOT, free_port, wait_until
+from tests.web.patience import WAITS
 
 _OAUTH_SECRET = "loopback"
 HOSTED = {
@@ -44,11 +45,14 @@ def session_cookie(user):
 
 
 class Space(Server):
-    def __init__(self, log, scheduler=None, token_life=170, constants=None, app=ROOT / "app.py", python=None, **env):
+    def __init__(
+        self, log, scheduler=None, token_life=PATIENCE, constants=None, app=ROOT / "app.py", python=None, **env
+    ):
         super().__init__()
         self.log, self.scheduler, self.token_life = log, scheduler, token_life
         self.command = [python or sys.executable, str(Path(__file__).with_name("launch.py")), str(app)]
-        self.env = env | {"TEST_CONSTANTS": json.dumps(constants or {}), "GRADIO_TEMP_DIR": str(log.parent / "gradio")}
+        self.env = env | {"TEST_CONSTANTS": json.dumps(WAITS | (constants or {}))}
+        self.env |= {"GRADIO_TEMP_DIR": str(log.parent / "gradio")}
         if scheduler:
             self.env |= {"SPACES_ZERO_GPU": "true", "SPACES_ZERO_DEVICE_API_URL": scheduler.url}
             self.env |= {
@@ -68,9 +72,9 @@ class Space(Server):
                 self.command, env=env, cwd=self.log.parent, stdout=log, stderr=log, start_new_session=True
             )
         self.groups.append(self.process.pid)
-        wait_until(lambda: self.process.poll() is not None or f":{self.port}" in self.log.read_text(), 600)
+        wait_until(lambda: self.process.poll() is not None or f":{self.port}" in self.log.read_text())
         assert self.process.poll() is None, self.log.read_text()
-        wait_until(lambda: httpx.get(f"{self.url}/config", timeout=600).status_code == 200, 600)
+        wait_until(lambda: httpx.get(f"{self.url}/config", timeout=PATIENCE).status_code == 200)
 
     def answer(self, call):
         connection = http.client.HTTPConnection("127.0.0.1", self.port)
@@ -103,16 +107,16 @@ class Space(Server):
         return Client(self.url, token=False, oauth_token=token, verbose=False, analytics_enabled=False)
 
     def status(self):
-        return httpx.post(f"{self.url}/gradio_api/run/status", json={"data": []}, timeout=600).json()["data"][0]
+        return httpx.post(f"{self.url}/gradio_api/run/status", json={"data": []}, timeout=PATIENCE).json()["data"][0]
 
-    def kill(self):
-        """The parent alone: its worker lives on, as on the platform."""
+    def kill(self, with_workers=False):
+        """By default the parent alone: its worker lives on, as on the platform."""
         self.process.kill()
-        self.process.wait()
-
-    def close(self):
-        for group in self.groups:
+        for group in self.groups if with_workers else ():
             with suppress(ProcessLookupError):
                 os.killpg(group, signal.SIGKILL)
         self.process.wait()
+
+    def close(self):
+        self.kill(with_workers=True)
         super().close()

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from nanogpt.store.run import LOG_BYTES, RunFolder
+from tests.runs import PATIENCE
 
 
 def test_the_log_is_bounded_and_its_tail_spans_a_rotation(tmp_path):
@@ -30,7 +31,7 @@ def test_a_worker_forked_while_a_thread_logs_can_log(tmp_path):
     try:
         for worker in workers:
             worker.start()
-            worker.join(30)
+            worker.join(PATIENCE)
             assert worker.exitcode == 0
     finally:
         done.set()

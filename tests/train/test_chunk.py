@@ -18,7 +18,7 @@ from nanogpt.train import checkpointer, compiler
 from nanogpt.train.optimizers import Optimizer
 from nanogpt.train.trainer import Trainer
 from tests.loopback.simulated_clock import SimulatedClock
-from tests.runs import cli, flags, latest, rows, sample_text, train, trained, weights
+from tests.runs import PATIENCE, cli, flags, latest, rows, sample_text, train, trained, weights
 
 
 @pytest.fixture
@@ -107,7 +107,7 @@ def test_stop_does_not_wait_for_the_compiler_and_the_next_start_does(monkeypatch
 
     def stopped_meanwhile(*arguments):
         RunFolder.named("run").live.request_stop()
-        may_end.wait(60)
+        may_end.wait(PATIENCE)
         return real(*arguments)
 
     with monkeypatch.context() as patch:

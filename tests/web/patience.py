@@ -5,16 +5,20 @@ import functools
 from tests import runs
 from tests.loopback.scheduler import Scheduler
 
-SECONDS = 600
-LIMITS = {
-    "nanogpt.plan.cost.SLACK": 20,
-    "nanogpt.backends.zerogpu.quota.COMPILE_ALLOWANCE": SECONDS,
-    "nanogpt.runner.training.START_CAP": 100 * SECONDS,
+SECONDS = runs.PATIENCE
+WAITS = {  # every app that a test launches has these
     "nanogpt.web.relay.GRACE_SECONDS": SECONDS,
     "nanogpt.web.relay.RETURN_SECONDS": SECONDS,
     "nanogpt.web.state.PROBE_SECONDS": SECONDS,
     "nanogpt.web.upload_reader.MAX_SECONDS": SECONDS,
     "nanogpt.web.playground_tab.MAX_SECONDS": SECONDS,
+    "nanogpt.web.playground_tab.VISITOR_SECONDS": SECONDS,
+    "nanogpt.web.state.SYNC_WAIT_SECONDS": SECONDS,
+}
+LIMITS = WAITS | {
+    "nanogpt.plan.cost.SLACK": 20,
+    "nanogpt.backends.zerogpu.quota.COMPILE_ALLOWANCE": SECONDS,
+    "nanogpt.runner.training.START_CAP": 100 * SECONDS,
 }
 
 wait_until = functools.partial(runs.wait_until, seconds=SECONDS)

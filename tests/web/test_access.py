@@ -14,6 +14,7 @@ from tests.loopback.hub import STRANGER_TOKEN
 from tests.loopback.scheduler import Scheduler
 from tests.loopback.space import HOSTED, session_cookie
 from tests.runs import latest, trained, wait_until
+from tests.web.patience import LIMITS, SECONDS
 
 SECRET = "words from the owner's diary"
 
@@ -34,15 +35,15 @@ def call(http, index, data):
 
 def visitor(space, user):
     return httpx.Client(
-        base_url=space.url, headers={"cookie": f"session={session_cookie(user)}"} if user else {}, timeout=60
+        base_url=space.url, headers={"cookie": f"session={session_cookie(user)}"} if user else {}, timeout=SECONDS
     )
 
 
 @pytest.mark.slow
-def test_visitors_change_nothing_and_get_no_file(launch, hub, home, token, tmp_path):
+def test_visitors_change_nothing_and_get_no_file(launch, simulated_clock, hub, home, token, tmp_path):
     current = trained("default", steps=10**6, until=5, sample_prompt=SECRET, hub="owner/run")
-    scheduler = Scheduler()
-    space = launch(scheduler, **HOSTED)
+    scheduler = Scheduler(clock=simulated_clock)
+    space = launch(scheduler, token_life=100 * SECONDS, constants=LIMITS, **HOSTED)
     owner = visitor(space, "owner")
     uploaded = owner.post("/gradio_api/upload", files={"files": ("diary.txt", SECRET)}).json()[0]
     config = owner.get("/config").json()

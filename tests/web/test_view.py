@@ -1,6 +1,7 @@
 import json
 import threading
 from dataclasses import asdict
+from types import SimpleNamespace
 
 import pytest
 
@@ -13,7 +14,7 @@ from nanogpt.web import relay
 from nanogpt.web.state import AppState
 from nanogpt.web.view import view
 from tests.loopback.hub import Fault
-from tests.runs import trained
+from tests.runs import PATIENCE, trained
 
 
 def test_the_payload_stays_flat_as_history_grows():
@@ -70,11 +71,13 @@ def test_a_check_and_a_start_never_run_side_by_side():
 
 
 def test_a_ticket_works_once_and_an_untaken_one_frees_the_run(monkeypatch):
-    monkeypatch.setattr(relay, "GRACE_SECONDS", 0.5)
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(relay, "time", clock)
     freed = threading.Event()
     events = (event for event in (Waiting(""), Waiting("one"), HandOver(), Ended("finished", "")))
     carrier = relay.Relay(events, Controls(), freed.set)
     first = carrier.ticket
     assert not carrier.claim("guess") and carrier.claim(first) and not carrier.claim(first)
     assert list(carrier.advance(None)) == [Waiting("one")] and carrier.ticket not in (None, first)
-    assert carrier.wait(30) and freed.is_set() and carrier.ending is None and carrier.ticket is None
+    clock.now += relay.GRACE_SECONDS + 1
+    assert carrier.wait(PATIENCE) and freed.is_set() and carrier.ending is None and carrier.ticket is None

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import huggingface_hub
 
 from nanogpt.io.hub_client import hub
+from tests.runs import PATIENCE
 
 
 def test_a_fork_does_not_wait_for_the_hub_clients_connection_pool():
@@ -16,7 +17,7 @@ def test_a_fork_does_not_wait_for_the_hub_clients_connection_pool():
         other_thread.submit(lock.__enter__).result()
         worker.start()
         other_thread.submit(lock.__exit__).result()
-    worker.join(30)
+    worker.join(PATIENCE)
     exit_code = worker.exitcode
     worker.kill()
     assert exit_code == 0

@@ -1,4 +1,7 @@
-"""The unmodified app under the real `spaces` package, driven through its API."""
+"""The unmodified app under the real `spaces` package, driven through its API.
+
+Bookings, deadlines and quota run on simulated time, so that a busy machine cuts no chunk short.
+"""
 
 import json
 import random
@@ -12,12 +15,16 @@ import pytest
 from nanogpt.store.run import RunFolder
 from tests.loopback.hub import Fault
 from tests.loopback.scheduler import ERRORS, Scheduler, queued
-from tests.loopback.simulated_clock import SimulatedClock
-from tests.runs import cli, latest, rows, trained, wait_until, weights
+from tests.runs import PATIENCE, cli, latest, rows, trained, wait_until, weights
 
 pytestmark = pytest.mark.slow
 QUICK_RETRIES = {f"nanogpt.{module}.RETRY_WAITS": [0.05] * 5 for module in ("runner.events", "hub.mirror")}
 KEPT, ENDED, KILLED = (False, True), (False, False), (True, False)  # (released as failed, the worker was alive then)
+
+
+@pytest.fixture
+def scheduler(simulated_clock):
+    return Scheduler(clock=simulated_clock)
 
 
 def releases(scheduler):
@@ -33,16 +40,17 @@ def start(space, steps_per_request=None, cap=None):
 
 
 @pytest.mark.parametrize("factor", [1.0, 1.5])
-def test_one_start_spends_the_quota_and_no_chunk_is_killed(launch, factor, request, tmp_path, monkeypatch):
-    """On simulated time, so that a busy machine changes nothing. With --full, on the real clock."""
+def test_one_start_spends_the_quota_and_no_chunk_is_killed(launch, factor, request):
+    """With --full, on the real clock."""
     if is_full := request.config.getoption("--full"):
-        scheduler, env = Scheduler(300, calls=8, factor=factor), {}
+        scheduler = Scheduler(300, calls=8, factor=factor)
     else:
-        clock = SimulatedClock(tmp_path / "clock").install(monkeypatch.setattr)
+        clock = request.getfixturevalue("simulated_clock")
         trained("default", steps=10**7, until=4)
-        scheduler, env = Scheduler(240, calls=8, factor=factor, clock=clock), {"TEST_CLOCK": str(tmp_path / "clock")}
+        scheduler = Scheduler(240, calls=8, factor=factor, clock=clock)
         scheduler.on_worker = lambda grant: clock.sleep(1)  # CUDA starts
-    status = start(launch(scheduler, NANOGPT_DATA="sample", NANOGPT_STEPS=str(10**7), NANOGPT_PRESET="tiny", **env))
+    variables = {"NANOGPT_DATA": "sample", "NANOGPT_STEPS": str(10**7), "NANOGPT_PRESET": "tiny"}
+    status = start(launch(scheduler, token_life=170, **variables))
     held, quota = scheduler.held, scheduler.quota
     print(f"held {held:.1f} of {quota} s, {len(scheduler.grants)} calls, {status['step_seconds']:.1f} in steps")
     assert 0.9 * quota <= held <= quota
@@ -53,9 +61,9 @@ def test_one_start_spends_the_quota_and_no_chunk_is_killed(launch, factor, reque
         assert "Start again in 6 h 10 min" in status["message"]
 
 
-def test_a_worker_that_failed_is_not_reused_and_its_cause_is_told(launch):
+def test_a_worker_that_failed_is_not_reused_and_its_cause_is_told(launch, scheduler):
     trained("default", steps=10**6, until=2)
-    scheduler, run = Scheduler(reuses_workers=True, calls=2), RunFolder.named("default")
+    scheduler.reuses_workers, scheduler.calls, run = True, 2, RunFolder.named("default")
     space, needed = launch(scheduler), run.data / "validation.safetensors"
     start(space, 10)
     assert scheduler.grants[0].pid == scheduler.grants[1].pid  # a healthy worker is reused
@@ -75,9 +83,9 @@ def test_a_worker_that_failed_is_not_reused_and_its_cause_is_told(launch):
     assert releases(scheduler) == [KEPT, KEPT, ENDED, KEPT]
 
 
-def test_stop_answers_while_a_call_is_queued_and_the_call_trains_nothing(launch):
+def test_stop_answers_while_a_call_is_queued_and_the_call_trains_nothing(launch, scheduler):
     before = trained("default", steps=10**6, until=2)
-    scheduler, run = Scheduler(), RunFolder.named("default")
+    run = RunFolder.named("default")
     space, report, workers = launch(scheduler), run.live.report.read(), []
     scheduler.on_worker = workers.append
     is_waiting, may_grant, has_left = threading.Event(), threading.Event(), threading.Event()
@@ -87,9 +95,9 @@ def test_stop_answers_while_a_call_is_queued_and_the_call_trains_nothing(launch)
         may_grant.clear()
         scheduler.on_schedule = on_schedule
         job = space.client().submit(10, None, api_name="/train")
-        assert is_waiting.wait(120)
+        assert is_waiting.wait(PATIENCE)
         space.client().predict(api_name="/stop")
-        assert job.result(40)["state"] == "paused"  # the scheduler has not answered, and would not
+        assert job.result(PATIENCE)["state"] == "paused"  # the scheduler has not answered, and would not
 
     def pings():
         try:
@@ -105,16 +113,16 @@ def test_stop_answers_while_a_call_is_queued_and_the_call_trains_nothing(launch)
         yield grant_now()
 
     stop_while_waiting(lambda _: queued(pings()))
-    assert has_left.wait(60)
+    assert has_left.wait(PATIENCE)
 
     stop_while_waiting(lambda grant_now: queued(granted_later(grant_now)))
     may_grant.set()
-    wait_until(lambda: scheduler.grants and scheduler.grants[0].held)
+    wait_until(lambda: scheduler.grants and scheduler.grants[0].held is not None)
     assert not workers  # handed back with no fork
 
     stop_while_waiting(lambda grant_now: next(granted_later(grant_now)))  # a slow reply, which `spaces` cannot give up
     may_grant.set()
-    wait_until(lambda: workers and workers[0].held)
+    wait_until(lambda: workers and workers[0].held is not None)
     assert run.live.report.read() == report  # no chunk began
     assert releases(scheduler)[-1] == ENDED
     assert latest("default") == before
@@ -123,9 +131,9 @@ def test_stop_answers_while_a_call_is_queued_and_the_call_trains_nothing(launch)
     assert start(space, 10)["step"] == 12
 
 
-def test_each_platform_error_gets_its_own_answer(launch):
+def test_each_platform_error_gets_its_own_answer(launch, scheduler):
     trained("default", steps=10**6, until=2)
-    scheduler = Scheduler(reuses_workers=True)
+    scheduler.reuses_workers = True
     space = launch(scheduler, constants=QUICK_RETRIES)
 
     def attempt(errors, more_steps=20):
@@ -160,11 +168,11 @@ def test_each_platform_error_gets_its_own_answer(launch):
     assert (status["state"], calls) == ("failed", 1) and "validation.safetensors" in status["message"]
 
 
-def test_stop_ends_a_compile_and_its_worker_and_a_killed_or_failed_compile_goes_on_eagerly(launch, tmp_path):
+def test_stop_ends_a_compile_and_its_worker_and_a_killed_or_failed_compile_goes_on_eagerly(launch, scheduler, tmp_path):
     trained("default", steps=10**6, until=0, compile=True)
-    scheduler, run = Scheduler(reuses_workers=True), RunFolder.named("default")  # so it ends no worker by itself
+    scheduler.reuses_workers, run = True, RunFolder.named("default")  # so it ends no worker by itself
     stuck = tmp_path / "c++"  # a compiler that never ends, once it is given a model's kernel
-    stuck.write_text(f'#!/bin/sh\ntest -e {run.folder}/.report.json && exec sleep 600\nexec g++ "$@"\n')
+    stuck.write_text(f'#!/bin/sh\ntest -e {run.folder}/.report.json && exec sleep {2 * PATIENCE}\nexec g++ "$@"\n')
     stuck.chmod(0o755)
     space = launch(scheduler, TORCHINDUCTOR_CACHE_DIR=str(tmp_path / "cold"), CXX=str(stuck))
 
@@ -175,7 +183,7 @@ def test_stop_ends_a_compile_and_its_worker_and_a_killed_or_failed_compile_goes_
 
     job = compiling()
     space.client().predict(api_name="/stop")
-    assert job.result(60)["state"] == "paused" and releases(scheduler) == [ENDED]
+    assert job.result(PATIENCE)["state"] == "paused" and releases(scheduler) == [ENDED]
     assert latest("default").record.settings.compile and "killed" not in run.log_tail(2000)
 
     scheduler.calls = 4
@@ -191,31 +199,30 @@ def test_stop_ends_a_compile_and_its_worker_and_a_killed_or_failed_compile_goes_
     assert releases(scheduler) == [ENDED, KILLED, KEPT, KEPT, ENDED, KEPT]
 
 
-def test_drive_hands_over_and_keeps_to_its_cap(launch, token):
+def test_drive_hands_over_and_keeps_to_its_cap(launch, scheduler, token):
     from tests.loopback.space import HOSTED
 
     trained("default", steps=10**6, until=2)
-    scheduler = Scheduler()
-    space = launch(scheduler, token_life=3, **HOSTED)
-    status = json.loads(cli("drive", space.url, "--max-gpu-time=12s", "--steps-per-request=100", "--json").stdout)
+    space = launch(scheduler, token_life=60, **HOSTED)  # it hands over at half of that
+    status = json.loads(cli("drive", space.url, "--max-gpu-time=100s", "--steps-per-request=40", "--json").stdout)
     assert status["state"] == "paused" and status["hub_step"] == status["step"] > 2
-    assert 8 < scheduler.held <= 12 and len({grant.token for grant in scheduler.grants}) >= 3
+    assert 90 < scheduler.held <= 100 and len({grant.token for grant in scheduler.grants}) >= 3
 
 
-def test_drive_trains_a_finished_run_more(launch, token):
+def test_drive_trains_a_finished_run_more(launch, scheduler, token):
     from tests.loopback.space import HOSTED
 
     trained("default", steps=4)
-    space = launch(Scheduler(), **HOSTED)
+    space = launch(scheduler, **HOSTED)
     status = json.loads(cli("drive", space.url, "--more=6", "--steps-per-request=3", "--json").stdout)
     assert (status["state"], status["step"], status["hub_step"]) == ("finished", 10, 10)
 
 
-def test_no_fault_loses_or_repeats_a_step(launch, hub, home, token, request):
+def test_no_fault_loses_or_repeats_a_step(launch, scheduler, hub, home, token, request):
     count, generator = 200 if request.config.getoption("--full") else 16, random.Random(0)
-    given = {"steps": 150 * count, "dropout": 0.1, "sample_every": 10**6}
+    given = {"steps": 10**6, "dropout": 0.1, "sample_every": 10**6}
     trained("default", until=0, hub="owner/run", **given)
-    scheduler, run = Scheduler(), RunFolder.named("default")
+    run = RunFolder.named("default")
     space = launch(
         scheduler, constants=QUICK_RETRIES | {"nanogpt.hub.mirror.PUSH_INTERVAL": 0.3}, NANOGPT_HUB_REPO="owner/run"
     )
@@ -240,10 +247,8 @@ def test_no_fault_loses_or_repeats_a_step(launch, hub, home, token, request):
     def kill_parent(moment, wipe=False):
         moment()
         saved = latest("default")
-        space.kill()
+        space.kill(with_workers=wipe)
         if wipe:
-            scheduler.kill(scheduler.grants[-1])
-            time.sleep(0.2)
             shutil.rmtree(home / "default")
         space.launch()
         assert wipe or latest("default").record.step >= saved.record.step
@@ -288,8 +293,9 @@ def test_no_fault_loses_or_repeats_a_step(launch, hub, home, token, request):
     wait_until(lambda: scheduler.grants)
     for _ in range(-(-count // len(faults))):
         for fault in generator.sample(faults, len(faults)):
-            deadline = time.monotonic() + 60
+            deadline = time.monotonic() + PATIENCE
             fault()
+    wait_until(lambda: latest("default").record.step > 2 * count)
     is_over.set()
     wait_until(lambda: space.client().predict(api_name="/stop")["state"] != "running" and not driver.is_alive())
     step = latest("default").record.step
@@ -297,7 +303,7 @@ def test_no_fault_loses_or_repeats_a_step(launch, hub, home, token, request):
 
     trained("default", until=step + 1)
     trained("expected", until=step + 1, **given)
-    assert weights("default") == weights("expected") and step > 2 * count
+    assert weights("default") == weights("expected")
     losses, expected = ([(row["step"], row["loss"]) for row in rows(name)] for name in ("default", "expected"))
     assert losses == expected
     on_disk = (latest("default").folder / "model.safetensors").read_bytes()
