@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import shutil
@@ -15,6 +16,7 @@ from hypothesis import HealthCheck, settings
 from nanogpt.data.tokenizer import trained_tokenizer
 from nanogpt.hub import mirror
 from tests import HUB, outer_environment
+from tests.loopback import fork_server
 from tests.loopback.hub import OWNER_TOKEN
 from tests.loopback.simulated_clock import SimulatedClock
 from tests.runs import sample_text, wait_until
@@ -23,8 +25,18 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_collection():
+    gc.disable()
+
+
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="Run the longest tests too, and at full length.")
+
+
+def pytest_collection_finish():
+    """The modules' million objects stay to the end, so the collector need not search them again and again."""
+    gc.freeze()
+    gc.enable()
 
 
 def pytest_runtest_setup(item):
@@ -34,6 +46,12 @@ def pytest_runtest_setup(item):
 
 def skip_outside_ci(reason):
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def forks():
+    with fork_server.serving():
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -54,7 +72,8 @@ def hub(ranked_files, tmp_path, monkeypatch):
     monkeypatch.setenv("NANOGPT_HOME", str(tmp_path / "home"))
     monkeypatch.setattr(mirror, "RETRY_WAITS", (0.01,) * 5)
     yield HUB
-    shutil.rmtree(Path(os.environ["HF_HOME"]) / "hub", ignore_errors=True)
+    for cache in ("hub", "datasets"):
+        shutil.rmtree(Path(os.environ["HF_HOME"]) / cache, ignore_errors=True)
 
 
 @pytest.fixture(autouse=True)

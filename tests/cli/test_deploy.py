@@ -4,6 +4,7 @@ import pytest
 
 from nanogpt.backends.zerogpu.deploy import Deployment
 from nanogpt.io.hub_client import hub as hub_api
+from tests.loopback.fork_server import FRESH
 from tests.loopback.hub import LOGIN_TOKEN
 from tests.runs import ROOT, cli
 
@@ -37,7 +38,7 @@ def test_what_is_deployed_starts_and_trains(hub, launch, simulated_clock, token,
         app=tmp_path / "space" / "app.py",
         python=SPACE_PYTHON,
         **HOSTED | {"SPACE_ID": "owner/gpt"},
-        **repo.variables,
+        **repo.variables | FRESH,
     )
     status = space.client(token).predict(10, api_name="/train")
     assert (status["state"], status["hub_repo"], status["hub_step"]) == ("finished", "owner/nanogpt-gpt", 3)

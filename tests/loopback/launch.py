@@ -2,17 +2,23 @@
 
 import ast
 import importlib
+import io
 import json
 import os
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 
+import fork_server
 import torch
 from simulated_clock import SimulatedClock
 
 app = Path(sys.argv[1])
 sys.path[0] = str(app.parent)
+subprocess.Popen = fork_server.Popen  # for the page's workers
+if sys.version_info < (3, 12):  # Gradio splits its own source with this as it loads, one character at a time
+    ast._splitlines_no_ff = lambda source: io.StringIO(source, newline="").readlines()
 
 if os.environ.get("SPACES_ZERO_GPU"):
     cuda = torch.version.cuda

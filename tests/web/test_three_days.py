@@ -14,12 +14,11 @@ pytestmark = [pytest.mark.slow, pytest.mark.browser]
 REPO = "owner/nanogpt-mine"
 
 
-def test_three_days_with_an_empty_disk_each_morning(browser, launch, hub, token, home, tmp_path):
+def test_three_days_with_an_empty_disk_each_morning(browser, launch, hub, token, home):
     add_fineweb(hub, documents(400, words=200))
     add_tasks(hub, count=6)
     scheduler = Scheduler(calls=1)
-    cache = {"HF_DATASETS_CACHE": str(tmp_path / "datasets")}
-    space = launch(scheduler, token_life=SECONDS, constants=LIMITS, **cache, **HOSTED)
+    space = launch(scheduler, token_life=SECONDS, constants=LIMITS, **HOSTED)
 
     def next_morning(page, calls):
         page.context.close()

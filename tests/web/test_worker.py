@@ -6,6 +6,7 @@ import pytest
 from nanogpt import UserError
 from nanogpt.web import worker
 from nanogpt.web.worker import KeptWorker
+from tests.loopback import fork_server
 from tests.web.jobs import die, never_end, refuse, say_pid, wait_for_child
 from tests.web.patience import SECONDS, wait_until
 
@@ -15,6 +16,7 @@ pytestmark = pytest.mark.slow
 @pytest.fixture
 def kept(tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))  # a killed worker cleans nothing up
+    monkeypatch.delenv(fork_server.ADDRESS, raising=False)  # these tests are about real children
     yield (kept := KeptWorker())
     for idle in kept._kept:
         idle.close()
