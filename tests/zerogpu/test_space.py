@@ -18,7 +18,7 @@ from tests.loopback.scheduler import ERRORS, Scheduler, queued
 from tests.runs import PATIENCE, cli, latest, rows, trained, wait_until, weights
 
 pytestmark = pytest.mark.slow
-QUICK_RETRIES = {f"nanogpt.{module}.RETRY_WAITS": [0.05] * 5 for module in ("runner.events", "hub.mirror")}
+QUICK_RETRIES = {f"nanogpt.{module}.RETRY_WAITS": [0.05] * 5 for module in ("backends.events", "hub.mirror")}
 KEPT, ENDED, KILLED = (False, True), (False, False), (True, False)  # (released as failed, the worker was alive then)
 
 
