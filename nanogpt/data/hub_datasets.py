@@ -9,6 +9,7 @@ from typing import IO, Any
 from huggingface_hub import DatasetInfo, HfFileSystem
 from huggingface_hub.errors import RevisionNotFoundError
 
+from nanogpt.data.earlier_rules import stored_reading
 from nanogpt.data.readers import Piece, ReadOptions, contents_of
 from nanogpt.data.readers.parquet import chat_layout, reads_in_place
 from nanogpt.data.readers.records import Layout
@@ -115,7 +116,7 @@ def hub_shard(source: Source, file: File) -> ParquetShard:
     split = source.hub
     assert split is not None
     if source.layout:
-        return ChatShard(file.path, lambda: _open(split, file), source.layout, source.rules)
+        return ChatShard(file.path, lambda: _open(split, file), source.layout, stored_reading(source).rules)
     return ParquetShard(file.path, lambda: _open(split, file), source.column, source.masked)
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from nanogpt.data import hub_datasets
 from nanogpt.data.corpus import Corpus
-from nanogpt.data.readers import ReadOptions
+from nanogpt.data.earlier_rules import stored_reading
 from nanogpt.data.resolve import read_files
 from nanogpt.data.selection import list_files, printable
 from nanogpt.data.shards import is_readable, write_shard
@@ -21,7 +21,7 @@ Verify = Callable[[Corpus], None]  # raises unless the text agrees with what els
 def restore(source: Source, folder: Path, verify: Verify) -> Source:
     """Make `source` readable from `folder`, and return it, pinned anew if its revision on the Hub is gone.
 
-    Version 0.1 stored no digests of converted text or of a Hub dataset's files. `verify` stands in for them.
+    `verify` stands in for the digests of converted text or of a Hub dataset's files, if the run recorded none.
     """
     copy = folder / source.copy_name if source.copy_name else None
     if copy and source.kept:
@@ -49,10 +49,7 @@ def has_intact_copy(source: Source, folder: Path) -> bool:
 
 def _convert_again(source: Source, copy: Path, verify: Verify) -> Source:
     """The new copy takes its place only once it has passed."""
-    masked = source.masked or bool(source.text_digest)
-    as_it_was = source.model_dump(include={"column", "encoding", "sheet", "rules"})
-    reading = ReadOptions(**as_it_was, may_ask=False, masked=masked, chat=source.chat)
-    paths = [Path(file.path) for file in source.files]
+    reading, paths = stored_reading(source), [Path(file.path) for file in source.files]
     pieces = hub_datasets.read_split(source, reading) if source.hub else read_files(paths, reading)
     copy.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=copy.parent, prefix=".convert-") as scratch:

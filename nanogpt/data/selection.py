@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nanogpt.data.readers import DOCUMENT_FORMATS, FORMATS, RECORD_FORMATS, UNREAD_FORMATS, format_of
-from nanogpt.data.readers.records import RULES
+from nanogpt.data.readers.records import TODAYS_RULES, Rules
 from nanogpt.data.tokenizer import FILES as TOKENIZER_FILES
 from nanogpt.errors import Problem, Remedy, UserError
 from nanogpt.io.text_files import Notify
@@ -69,7 +69,7 @@ def _is_run(folder: Path) -> bool:
 
 
 def find_splits(
-    name: str, notify: Notify, leave_out: Collection[Path] = (), rules: int = RULES, shown: str = ""
+    name: str, notify: Notify, leave_out: Collection[Path] = (), rules: Rules = TODAYS_RULES, shown: str = ""
 ) -> Splits:
     """The data that a path or a glob stands for, without the files in `leave_out`."""
     listing = list_files(name)
@@ -103,7 +103,7 @@ def _identity(path: Path) -> tuple[int, int]:
     return status.st_dev, status.st_ino
 
 
-def _data_files(files: Sequence[Path], rules: int, *, is_glob: bool) -> list[Path]:
+def _data_files(files: Sequence[Path], rules: Rules, *, is_glob: bool) -> list[Path]:
     """The first that there is of: train.bin, data formats, token files, zips, other text, workbooks, a README.
 
     Documents go with text files, but not with tables or records, which they are more likely to describe. If there are
@@ -113,8 +113,8 @@ def _data_files(files: Sequence[Path], rules: int, *, is_glob: bool) -> list[Pat
     if any(file.name == "train.bin" for file in files):
         return [file for file in files if file.name in ("train.bin", "val.bin")]
     content = [file for file in files if file.stem.upper() not in ("README", "LICENSE")]
-    documents = {file for file in content if format_of(file) in DOCUMENT_FORMATS and rules >= 3}
-    unread = {file for file in content if format_of(file) in UNREAD_FORMATS and rules >= 3}
+    documents = {file for file in content if format_of(file) in DOCUMENT_FORMATS and rules.knows_documents}
+    unread = {file for file in content if format_of(file) in UNREAD_FORMATS and rules.knows_documents}
     formats = {*FORMATS} - {".xlsx", *DOCUMENT_FORMATS}
 
     def is_text(file: Path) -> bool:
@@ -130,7 +130,7 @@ def _data_files(files: Sequence[Path], rules: int, *, is_glob: bool) -> list[Pat
         or [file for file in content if file.suffix.lower() == ".zip"]
         or [file for file in content if is_text(file)]
         or [file for file in content if format_of(file) == ".xlsx"]
-        or [file for file in files if format_of(file) in (FORMATS if rules >= 3 else {*formats, ".xlsx"})]
+        or [file for file in files if format_of(file) in (FORMATS if rules.knows_documents else {*formats, ".xlsx"})]
         or sorted(unread)
     )
 
@@ -165,13 +165,15 @@ def _by_kind(files: Sequence[Path]) -> str:
     return printable(f"{total}: {', '.join(counts)}{' and other kinds' * (len(kinds) > len(counts))}")
 
 
-def split_by_name(listing: Listing, rules: int = RULES) -> Splits:
+def split_by_name(listing: Listing, rules: Rules = TODAYS_RULES) -> Splits:
     """A file is held out if it, or a folder that it is in, is named for a split beside one named for training."""
     names = {path: [_Name.of(parts[:end]) for end in range(1, len(parts) + 1)] for path, parts in listing.items()}
     training = {name for each in names.values() for name in each if name.split == "train"}
     splits = Splits([], [], [])
     for path, each in names.items():
-        held_out = (name.split for name in each if name.split and (rules < 3 or name.has_sibling(training)))
+        held_out = (
+            name.split for name in each if name.split and (name.has_sibling(training) or not rules.pairs_splits)
+        )
         getattr(splits, next(held_out, "train")).append(path)
     return splits if splits.train else Splits(list(listing), [], [])
 

@@ -14,7 +14,7 @@ from nanogpt.data.readers import Piece
 from nanogpt.data.readers.chat_rows import Row, kind_of
 from nanogpt.data.readers.columns import ENDS, MASK
 from nanogpt.data.readers.parquet import decoding_parquet, holds_tokens, parquet_column, rows_of
-from nanogpt.data.readers.records import PIECE_LENGTH, Content, Conversation, Layout
+from nanogpt.data.readers.records import PIECE_LENGTH, Content, Conversation, Layout, Rules
 from nanogpt.data.tokenizer import cut
 from nanogpt.errors import UserError
 from nanogpt.io.files import atomic_write
@@ -112,18 +112,20 @@ class ParquetShard:
 class ChatShard(ParquetShard):
     """Conversations, read in place. A broken row reads as blank, since nobody can mend it under a run."""
 
-    def __init__(self, name: str, open_file: Callable[[], IO[bytes]], layout: Layout, rules: int) -> None:
+    def __init__(self, name: str, open_file: Callable[[], IO[bytes]], layout: Layout, rules: Rules) -> None:
         self._layout, self._rules = layout, rules
         super().__init__(name, open_file, None, masked=False)
 
     def _choose_columns(self, schema: pa.Schema, column: str | None, masked: bool) -> list[str]:
-        self.columns = [name for name in schema.names if name in self._layout or (self._rules >= 3 and kind_of(name))]
+        self.columns = [
+            name for name in schema.names if name in self._layout or (self._rules.reads_whole_records and kind_of(name))
+        ]
         if missing := {self._layout.prompt, self._layout.response} - {None, *self.columns}:
             raise UserError(f"{self._name} has no column {missing.pop()!r}, as the dataset's first file has.")
         return self.columns
 
     def _pieces(self, batch: pa.RecordBatch) -> Iterator[Piece]:
-        for record in rows_of(batch, self._rules) if self._rules >= 3 else batch.to_pylist():
+        for record in rows_of(batch, self._rules) if self._rules.reads_whole_records else batch.to_pylist():
             try:
                 messages = Row(record, self._layout, self._name).messages(self._rules)
             except UserError:

@@ -9,8 +9,9 @@ import xxhash
 from pydantic import BaseModel, ConfigDict, Field
 
 from nanogpt.config.settings import SAMPLE
-from nanogpt.data.readers.records import RULES, ChatColumns, Layout
+from nanogpt.data.readers.records import ChatColumns, Layout
 
+RULES = 3  # stamped on each new source. Raise it when any input comes to give other tokens: see `earlier_rules`.
 HUB_PREFIX = "hf://"  # marks a name as a Hub dataset even if a local path is spelled the same
 
 
@@ -54,9 +55,8 @@ class Source(FrozenModel):
     # only these names are allowed.
     copy_name: Literal["train.parquet", "validation.parquet"] | None = None
     kept: bool = False  # there is no original, as with an upload, so `files` describes the copy
-    # Version 0.1 stored none of these.
-    copy_digest: str = Field("", exclude_if=operator.not_)  # of the copy's bytes
-    text_digest: str = Field("", exclude_if=operator.not_)  # of its pieces, however they are stored
+    copy_digest: str = Field("", exclude_if=operator.not_)  # of the copy's bytes, if the run recorded it
+    text_digest: str = Field("", exclude_if=operator.not_)  # of its pieces, however they are stored; likewise
     masked: bool = Field(False, exclude_if=operator.not_)  # token ids whose attention_mask is 0 are left out
     chat: ChatColumns | None = Field(None, exclude_if=operator.not_)  # set if it holds conversations
     layout: Layout | None = Field(None, exclude_if=operator.not_)  # of conversations that are read in place

@@ -27,8 +27,8 @@ LONGEST_PIECE = 2**15  # characters; both libraries slow down or overflow their 
 
 _GPT2_WORDS = r"""'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s"""
 _RANKED = "ids_are_merge_ranks"  # marks, in tokenizer_config.json, a vocabulary that tiktoken can serve
-# Marks a tokenizer that encodes the later parts of a cut document as continuations. Runs of version 0.1 lack it, and
-# keep their tokens.
+# Marks a tokenizer that encodes the later parts of a cut document as continuations. A run whose tokenizer lacks it
+# keeps its tokens.
 _SEAMLESS = "continues_cut_documents"
 _LAST_WORD_END = re.compile(r".*\S(?=[ \n])", re.DOTALL)
 

@@ -10,7 +10,7 @@ from nanogpt.data.readers import ReadOptions
 from nanogpt.data.readers import documents as reader
 from nanogpt.data.resolve import local_files, resolve_uploads
 from nanogpt.errors import UserError
-from tests.data.test_readers import documents
+from tests.data.test_readers import documents, reading
 from tests.io.test_text_files import RUSSIAN, zipped
 
 WORDS = "The mill turns at noon."
@@ -64,13 +64,13 @@ def write(folder, files):
 @pytest.mark.parametrize("way", ["folder", "zip", "upload"])
 def test_documents_give_their_words_however_they_arrive(tmp_path, way):
     files = EACH_KIND | {"d.txt": WORDS}
-    paths, reading = write(tmp_path / "in", files), ReadOptions()
+    paths = write(tmp_path / "in", files)
     if way == "upload":
-        source, _ = resolve_uploads(paths, reading, tmp_path / "train.parquet")
+        source, _ = resolve_uploads(paths, reading(), tmp_path / "train.parquet")
         pieces = list(Corpus(source, tmp_path).pieces())
     else:
         name = zipped(tmp_path / "a.zip", files) if way == "zip" else str(tmp_path / "in")
-        pieces = list(resolve.read_files(local_files(name, reading), reading))
+        pieces = list(resolve.read_files(local_files(name, reading()), reading()))
     assert ("".join(piece.content for piece in pieces), sum(piece.ends for piece in pieces)) == (WORDS * 4, 4)
 
 
@@ -176,4 +176,4 @@ def test_which_of_a_folders_files_are_read(tmp_path, names, pattern, expected):
 )
 def test_a_stored_run_goes_on_with_the_files_and_the_source_that_it_began_on(tmp_path, members, expected):
     zipped(tmp_path / "a.zip", members)
-    assert [piece.content for piece in resolve.read_files([tmp_path / "a.zip"], ReadOptions(rules=2))] == expected
+    assert [piece.content for piece in resolve.read_files([tmp_path / "a.zip"], reading(rules=2))] == expected

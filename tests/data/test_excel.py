@@ -4,10 +4,11 @@ import openpyxl
 import pytest
 from openpyxl.utils.datetime import CALENDAR_MAC_1904, CALENDAR_WINDOWS_1900
 
-from nanogpt.data.readers import ReadOptions, read_records
+from nanogpt.data.readers import read_records
 from nanogpt.data.readers.delimited import HeaderMissing
 from nanogpt.data.readers.excel import SheetNeeded, sheet_names
 from nanogpt.data.readers.records import ChatColumns
+from tests.data.test_readers import reading
 
 COVER = [["Owner", "Reception"], ["Checked", "June"]]
 USUAL = [["question", "answer"], ["Why?", "So."]]
@@ -25,7 +26,7 @@ def book_of(**sheets):
 
 def rows_of(book, folder, **options):
     book.save(folder / "a.xlsx")
-    return [list(record.values()) for _, record in read_records(folder / "a.xlsx", ReadOptions(**options))]
+    return [list(record.values()) for _, record in read_records(folder / "a.xlsx", reading(**options))]
 
 
 def test_empty_and_hidden_sheets_are_not_offered(tmp_path):
@@ -83,7 +84,7 @@ SHOWN = [  # a value, its format, what the sheet shows, and what version 0.2.0 r
 
 
 @pytest.mark.parametrize("epoch", [CALENDAR_WINDOWS_1900, CALENDAR_MAC_1904])
-@pytest.mark.parametrize(("rules", "expected"), [(3, 2), (2, 3)])
+@pytest.mark.parametrize(("rules", "expected"), [(None, 2), (2, 3)])
 def test_a_cell_reads_as_it_is_shown_and_for_a_stored_run_as_it_did(tmp_path, epoch, rules, expected):
     book = book_of(Data=[["text"], *([case[0]] for case in SHOWN)])
     book.epoch = epoch

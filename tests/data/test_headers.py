@@ -7,7 +7,7 @@ from tests.data.test_readers import documents
 PRICES = [f"Tea costs £{n},50\nand cake, more" for n in range(5)]
 
 
-@pytest.mark.parametrize("rules", [2, 3])
+@pytest.mark.parametrize("rules", [None, 2, 3])
 @pytest.mark.parametrize(
     ("top", "row"), [("sep=;\ntext", '"{}"'), ('"sep=;"\nid;text', '7;"{}"'), ("sep=:\nid:text", '7:"{}"')]
 )

@@ -7,9 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from nanogpt.data.earlier_rules import stored_reading
 from nanogpt.data.readers import ReadOptions, columns, delimited, read, records
 from nanogpt.data.resolve import local_files
 from nanogpt.data.shards import joined
+from nanogpt.data.source import Source
 from nanogpt.errors import UserError
 from nanogpt.io import unpacking
 from tests.runs import parquet
@@ -20,9 +22,14 @@ RECORDS = [{"id": n, "text": text} for n, text in enumerate(DOCS)]
 LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
 
 
+def reading(rules=None, **options):
+    """Of a new run, or of one that was stored under `rules`."""
+    return stored_reading(Source(name="", files=(), rules=rules, **options)) if rules else ReadOptions(**options)
+
+
 def documents(folder, name, content, **options):
     (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return [piece.content for piece in joined(read(folder / name, ReadOptions(**options)))]
+    return [piece.content for piece in joined(read(folder / name, reading(**options)))]
 
 
 FILES = [

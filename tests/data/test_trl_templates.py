@@ -14,6 +14,7 @@ from nanogpt.data.chat.prompts import with_fitting_prompt
 from nanogpt.data.chat.sandbox import TemplateRefusal
 from nanogpt.data.chat.template import ChatTemplate, strftime_now
 from nanogpt.data.chat.turns import as_parts
+from nanogpt.data.earlier_rules import stored_template
 from nanogpt.data.tokenizer import Tokenizer, byte_tokenizer
 
 SOURCES = {
@@ -175,6 +176,6 @@ def test_a_reply_stops_at_the_end_of_its_turn_and_not_of_its_thought(name, stops
     ],
 )
 def test_a_stored_run_keeps_the_labels_that_version_0_2_gave(name, thought, trained, size):
-    template, messages = ChatTemplate(template_of(name).tokenizer, rules=2), conversation(2, thought=thought)
+    template, messages = stored_template(template_of(name).tokenizer, rules=2), conversation(2, thought=thought)
     assert [text for text, is_trained in template.segments(messages) if is_trained] == trained
     assert template.render_within(messages, 1000)[0].label_bytes == size  # it is packed, even with no label

@@ -19,20 +19,20 @@ import tokenizers
 from nanogpt.data.chat import thoughts
 from nanogpt.data.chat.sandbox import Template
 from nanogpt.data.chat.turns import ALIAS, SPECIAL, Turns, as_parts
-from nanogpt.data.readers.records import RULES, Message
+from nanogpt.data.readers.records import Message
 from nanogpt.data.tokenizer import Tokenizer, Tokens
 from nanogpt.errors import UserError
 
 TEMPLATE_DATE = date(2025, 1, 1)  # some templates print today's date, and a run's tokens must not change overnight
 
 # Unicode sets these noncharacters aside for a program's own use.
-_OTHER_START, _ANSWER_START, _ANSWER_END, _ESCAPE, _THOUGHT = _MARKERS = "\ufdd0\ufdd1\ufdd2\ufdd3\ufdd5"
+OTHER_START, ANSWER_START, ANSWER_END, _ESCAPE, _THOUGHT = _MARKERS = "\ufdd0\ufdd1\ufdd2\ufdd3\ufdd5"
 _DROPPED = re.compile(f"[{_MARKERS}]")
 _RESERVED = re.compile(f"[{_MARKERS}{ALIAS}]")
-_NOT_A_START = f"[^{_OTHER_START}{_THOUGHT}{_ANSWER_START}{_ANSWER_END}]*"
+_NOT_A_START = f"[^{OTHER_START}{_THOUGHT}{ANSWER_START}{ANSWER_END}]*"
 _ANSWER = re.compile(  # with the text since the last message began or ended, and up to the next
-    f"(?:^|(?<=[{_OTHER_START}{_THOUGHT}{_ANSWER_END}]))(?P<before>{_NOT_A_START})(?P<thought>{_THOUGHT}{_NOT_A_START})?"
-    f"(?P<answer>{_ANSWER_START}{_NOT_A_START}{_ANSWER_END})(?=(?P<after>{_NOT_A_START}))"
+    f"(?:^|(?<=[{OTHER_START}{_THOUGHT}{ANSWER_END}]))(?P<before>{_NOT_A_START})(?P<thought>{_THOUGHT}{_NOT_A_START})?"
+    f"(?P<answer>{ANSWER_START}{_NOT_A_START}{ANSWER_END})(?=(?P<after>{_NOT_A_START}))"
 )
 _STRIPPED = re.compile(r"(\s*)(.*\S|)(\s*)", re.DOTALL)
 
@@ -49,13 +49,14 @@ class Segment(NamedTuple):
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Tokenizer, rules: int = RULES) -> None:
-        """A run that was stored under earlier `rules` keeps the tokens and labels that they gave."""
+    keeps_unlabelled = False  # whether a conversation is rendered for training even if it has no label
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
         if tokenizer.chat_template is None:
             raise UserError(
                 "This model has no chat template. Train it on conversations first, or let it continue a text."
             )
-        self.tokenizer, self._is_old = tokenizer, rules < 3
+        self.tokenizer = tokenizer
         config = json.loads(tokenizer.files["tokenizer_config.json"])
         tokens = {key: value for key, value in config.items() if key.endswith("_token") and value}
         self._template = Template(tokenizer.chat_template, tokens | {"strftime_now": strftime_now})
@@ -107,13 +108,13 @@ class ChatTemplate:
         for start, end in spans:
             is_label |= (ends > start) & (starts < end)
         is_label[:1] = False  # nothing predicts the first token
-        size = sum(len(message["content"].encode()) for message in filter(_is_target, messages))
-        if not self._is_old:  # with the thoughts that the template kept, and no others
-            trained = "".join(text[start:end] for start, end in spans)
-            answers = (message for message in messages if _is_target(message))
-            texts = ((thoughts.thought_of(each), thoughts.split_thought(each["content"])[1]) for each in answers)
-            size = sum(len((thought * (thought in trained) + answer).encode()) for thought, answer in texts)
+        size = self._label_bytes(list(filter(is_target, messages)), "".join(text[start:end] for start, end in spans))
         return Rendered(np.array(self._ids(encoding), np.uint32), is_label, size)
+
+    def _label_bytes(self, answers: Sequence[Message], trained: str) -> int:
+        """With the thoughts that the template kept, and no others."""
+        texts = ((thoughts.thought_of(each), thoughts.split_thought(each["content"])[1]) for each in answers)
+        return sum(len((thought * (thought in trained) + answer).encode()) for thought, answer in texts)
 
     def segments(self, messages: Sequence[Message]) -> list[Segment]:
         """The rendered text, in the parts that are trained on and those between them."""
@@ -149,7 +150,7 @@ class ChatTemplate:
             count -= 1
         while fits(count + 1):
             count += 1
-        is_kept = count and (self._is_old or first(count).is_label.any())
+        is_kept = count and (self.keeps_unlabelled or first(count).is_label.any())
         return first(count) if is_kept else None, count < len(_answer_ends(messages))
 
     def prompt(self, messages: Sequence[Message]) -> list[int]:
@@ -170,14 +171,14 @@ class ChatTemplate:
     def _text_and_spans(self, messages: Sequence[Message]) -> tuple[str, list[tuple[int, int]]]:
         """The text without its markers, and the parts of it that are trained on."""
         marked, prompt = self._text(messages, add_generation_prompt=False), ""
-        if len(messages) > 1 and _is_target(messages[-1]):
+        if len(messages) > 1 and is_target(messages[-1]):
             prompt = self._text(messages[:-1], add_generation_prompt=True)
-            marked = marked if self._is_old else self._with_whole_answer(marked, prompt, messages[-1])
+            marked = self._with_whole_answer(marked, prompt, messages[-1])
         markers = [match.start() for match in _DROPPED.finditer(marked)]
-        found = _old_spans(marked) if self._is_old else self._answer_spans(marked)
+        found = self._answer_spans(marked)
         spans = [(start - bisect_left(markers, start), end - bisect_left(markers, end)) for start, end in found]
         text, prompt = _plain(marked), _plain(prompt)
-        if spans and prompt and text.startswith(prompt) and (self._is_old or spans[-1][1] > len(prompt)):
+        if spans and prompt and text.startswith(prompt) and (self.keeps_unlabelled or spans[-1][1] > len(prompt)):
             spans[-1] = (len(prompt), spans[-1][1])  # exact, even if the generation prompt depends on the messages
         return text, spans
 
@@ -188,11 +189,11 @@ class ChatTemplate:
 
     def _with_whole_answer(self, marked: str, prompt: str, answer: Message) -> str:
         """The last answer as the model is to write it. A template shows it as history, which may have less."""
-        if (start := marked.rfind(_ANSWER_START)) < 0:
+        if (start := marked.rfind(ANSWER_START)) < 0:
             return marked
         before, thought = marked[:start], self._marked_text(thoughts.thought_of(answer), _THOUGHT)
         opening, lead = self.turns.opening, self.turns.lead
-        if thought and before.rfind(_THOUGHT) <= before.rfind(_OTHER_START):  # the template dropped it
+        if thought and before.rfind(_THOUGHT) <= before.rfind(OTHER_START):  # the template dropped it
             tags = thoughts.inline(thought, "").removeprefix(f"{thoughts.OPEN}\n" * self.is_open)
             before = prompt.removesuffix(self._close) + self._with_aliases(tags)
         elif opening.startswith(lead) and not self.is_open and not before.startswith(prompt):
@@ -212,12 +213,9 @@ class ChatTemplate:
 
     def _marked(self, message: Message) -> Message:
         """As the template is to read it: a thought goes under the template's own key, or else in think tags."""
-        role, content, is_target = message["role"], message["content"], _is_target(message)
-        marks = (_ANSWER_START, _ANSWER_END) if is_target else (_OTHER_START, "")
-        if self._is_old:
-            return message | {"content": self._marked_text(content, *marks)}
+        role, content = message["role"], message["content"]
         typed, answer = thoughts.split_thought(content) if role == "assistant" else ("", content)
-        mark = _THOUGHT if is_target else _OTHER_START
+        mark, *marks = (_THOUGHT, ANSWER_START, ANSWER_END) if is_target(message) else (OTHER_START, OTHER_START)
         thought, text = self._marked_text(thoughts.thought_of(message), mark), self._marked_text(answer, *marks)
         fields = {}
         if thought and not (message.get("reasoning_content") or self._doubles_thoughts):  # it stays as it was typed
@@ -257,19 +255,12 @@ def within_reach(messages: Sequence[Message], max_tokens: int) -> Sequence[Messa
     return first[: bisect_left(sizes, most_characters(max_tokens))]
 
 
-def _is_target(message: Message) -> bool:
+def is_target(message: Message) -> bool:
     return message["role"] == "assistant" and message.get("weight") != 0
 
 
 def _answer_ends(messages: Sequence[Message]) -> list[int]:
-    return [end for end, message in enumerate(messages, 1) if _is_target(message)]
-
-
-def _old_spans(marked: str) -> Iterator[tuple[int, int]]:
-    """Under rules 2: each answer whose start the template kept, through the next special token."""
-    end_of_turn = f"[^{_OTHER_START}{_ANSWER_START}{ALIAS}]*(?:{SPECIAL.pattern}\\s*)?"
-    answer = f"{_ANSWER_START}[^{_ANSWER_START}{_ANSWER_END}]*{_ANSWER_END}"
-    return (match.span() for match in re.finditer(answer + end_of_turn, marked))
+    return [end for end, message in enumerate(messages, 1) if is_target(message)]
 
 
 def _plain(marked: str) -> str:

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from pathlib import Path
 
 from nanogpt.data.readers.chat_rows import conversations_of
@@ -67,7 +66,7 @@ def format_of(path: Path) -> str:
 
 def read_records(path: Path, reading: ReadOptions) -> Iterator[Located]:
     """The rows of a table, or the records of a JSON file."""
-    if reading.rules >= 3:
+    if reading.rules.knows_documents:
         refuse_unread(path, format_of(path))
     return _RECORD_READERS[format_of(path)](path, reading)
 
@@ -75,11 +74,9 @@ def read_records(path: Path, reading: ReadOptions) -> Iterator[Located]:
 def read(path: Path, reading: ReadOptions) -> Iterator[Piece]:
     """The file's documents in order, each as one or more pieces. A file of no other format is plain text."""
     format = format_of(path)
-    if reading.rules < 3:  # it was read once, so what is neither Unicode nor in a named encoding is Windows-1252
-        reading = replace(reading, encoding=reading.encoding or "cp1252")
     if format in _RECORD_READERS:
         return contents_of(read_records(path, reading), path.name, reading)
-    if reading.rules < 3:
+    if not reading.rules.knows_documents:
         return read_plain(path, reading)
     refuse_unread(path, format)
     if reading.chat:

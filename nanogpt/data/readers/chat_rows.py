@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from nanogpt.data.readers import rules_2
 from nanogpt.data.readers.columns import ROW_NAMES, check_text, listed, plain_name
 from nanogpt.data.readers.conversations import (
     CHOSEN_NAMES,
@@ -48,6 +47,7 @@ from nanogpt.data.readers.records import (
     Piece,
     ReadOptions,
     Record,
+    Rules,
 )
 from nanogpt.errors import Remedy, UserError
 
@@ -120,12 +120,11 @@ class Row:
         self.left, self.is_bad = dict(record), False
         self._layout, self._where = layout, where
 
-    def messages(self, rules: int) -> list[Message]:
+    def messages(self, rules: Rules) -> list[Message]:
         """Up to the last answer that is a target. Empty if there is none that follows a prompt."""
         layout, columns = self._layout, set(self.left)
-        if rules < 3:
-            record, self.left = self.left, {}
-            return rules_2.messages_of(record, layout, self._where)
+        if rules.read_messages:
+            return rules.read_messages(self.left, layout, self._where)
         if not self.left:
             return []
         if "rejected" in usual_name(answers := layout.response or layout.prompt):

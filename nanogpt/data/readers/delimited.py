@@ -85,7 +85,7 @@ def check_header(where: str, header: list[str], below: list[list[str]], reading:
 
     A question alone decides nothing: surveys have them as headers.
     """
-    if reading.rules < 3 or is_header(header + column_names(header), wanted_names(reading)):
+    if not reading.may_ask or is_header(header + column_names(header), wanted_names(reading)):
         return
     rows = [row for row in below if [*map(plain_name, row)] != [*map(plain_name, header)]]
     for index, cell in enumerate(map(str.strip, header)):
@@ -103,11 +103,10 @@ def column_names(header: list[str]) -> list[str]:
 
 
 def _declared_delimiter(lines: list[str], reading: ReadOptions) -> str | None:
-    """Earlier releases took a `sep=` line for a title, which gave the same text if a known header followed it."""
     if not (found := _SEP_LINE.fullmatch(lines[0])):
         return None
     header = next(csv.reader(lines[1:2], delimiter=found[1]), [])
-    return found[1] if reading.rules >= 3 or is_header(header, wanted_names(reading)) else None
+    return found[1] if reading.rules.obeys_sep_line or is_header(header, wanted_names(reading)) else None
 
 
 def _find_header(lines: list[str], name: str, names: set[str], marks: str) -> tuple[int, str]:

@@ -106,7 +106,7 @@ def _choose(path: Path, sheets: list[Any], reading: ReadOptions) -> Any:
     if len(sheets) == 1:
         return sheets[0]
     fitting = [sheet for sheet in sheets if _names_columns(_rows(path, sheet, reading), reading)]
-    if len(fitting) != 1 and reading.rules >= 3:
+    if len(fitting) != 1 and reading.may_ask:
         raise SheetNeeded(f"{path.name} has several sheets that could be meant.", titles)
     sheet = (fitting or sheets)[0]
     notice = f"{path.name} has {len(sheets)} sheets. Only {sheet.title!r} was read."
@@ -117,7 +117,7 @@ def _choose(path: Path, sheets: list[Any], reading: ReadOptions) -> Any:
 def _names_columns(rows: Iterator[Row], reading: ReadOptions) -> bool:
     first = list(itertools.islice(rows, LOOK_AHEAD))
     header, wanted = [*first[_header_index(first)][1].values()], wanted_names(reading)
-    if reading.rules >= 3 and (reading.column or any(reading.chat or ())):
+    if reading.rules.shows_sheets and (reading.column or any(reading.chat or ())):
         return wanted <= set(map(plain_name, header))
     return is_header(header, wanted)
 
@@ -131,7 +131,7 @@ def _rows(path: Path, sheet: Any, reading: ReadOptions, tell: Notify = lambda _:
     from openpyxl.cell.read_only import ReadOnlyCell
     from openpyxl.worksheet._reader import WorkSheetParser
 
-    book, size, as_shown, hidden = sheet.parent, 0, reading.rules >= 3, _Hidden()
+    book, size, as_shown, hidden = sheet.parent, 0, reading.rules.shows_sheets, _Hidden()
     dates = {"epoch": book.epoch, "date_formats": book._date_formats, "timedelta_formats": book._timedelta_formats}
     with sheet._get_source() as source:
         parser = WorkSheetParser(source, sheet._shared_strings, data_only=True, **dates)

@@ -42,7 +42,7 @@ def read_json(path: Path, reading: ReadOptions) -> Iterator[Located]:
     if reading.may_be_chat and any(map(has_answer, values[0][1].values())):
         return iter(values)  # one conversation, whose messages are not records
     whole = values[0][1]
-    records = (reading.rules >= 3 and _pairs_in(whole)) or _records_in(whole, reading.column)
+    records = (reading.rules.reads_whole_records and _pairs_in(whole)) or _records_in(whole, reading.column)
     return ((f"record {number}", _record(record)) for number, record in enumerate(records, 1))
 
 

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from nanogpt.data.readers.chat_rows import conversations_of, kind_of
 from nanogpt.data.readers.columns import LOOK_AHEAD, MASK, choose_column, plain_name, show_column
 from nanogpt.data.readers.conversations import show_layout
-from nanogpt.data.readers.records import Layout, Located, ReadOptions, Record
+from nanogpt.data.readers.records import Layout, Located, ReadOptions, Record, Rules
 from nanogpt.errors import UserError
 from nanogpt.io.unpacking import check_repeats
 
@@ -107,7 +107,7 @@ def _records(file: pq.ParquetFile, reading: ReadOptions) -> Iterator[Located]:
     nested = {f.name for f in schema if "string" in str(f.type) and ": binary" not in str(f.type)}
     columns = [field.name for field in schema if _is_flat(field) or field.name in (*nested, MASK)]
     unread: Record = {}
-    if reading.may_be_chat and reading.rules >= 3:
+    if reading.may_be_chat and reading.rules.reads_whole_records:
         columns = [f.name for f in schema if f.name in columns or not _is_binary(f) or kind_of(f.name) == "media"]
         unread = dict.fromkeys(name for name in schema.names if name not in columns)  # so that they are named
     elif any(reading.chat or ()):
@@ -119,11 +119,11 @@ def _records(file: pq.ParquetFile, reading: ReadOptions) -> Iterator[Located]:
         yield "row 1", dict.fromkeys(schema.names)  # so that the refusal lists them
 
 
-def rows_of(batch: pa.RecordBatch, rules: int) -> list[Record]:
+def rows_of(batch: pa.RecordBatch, rules: Rules) -> list[Record]:
     """A 32-bit 0.1 stays 0.1, and an image is only True."""
     columns = {}
     for field, column in zip(batch.schema, batch.columns, strict=True):
-        is_short = field.type == pa.float32() and rules >= 3
+        is_short = field.type == pa.float32() and rules.reads_whole_records
         values = (column.cast(pa.string()).cast(pa.float64()) if is_short else column).to_pylist()
         if _is_binary(field) and kind_of(field.name) == "media":
             values = [True if value else None for value in values]

@@ -2,7 +2,7 @@
 
 import io
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -14,7 +14,6 @@ from nanogpt.errors import Remedy, UserError
 from nanogpt.io.text_files import Notify, read_text
 from nanogpt.units import size
 
-RULES = 3  # the version of the rules by which files are read and conversations rendered; a stored run keeps its own
 MAX_RECORD_BYTES = 64 * 10**6
 LONG_CONVERSATION = 100_000  # characters; more than a usual context holds
 PIECE_LENGTH = 1024  # characters or tokens: the grain at which validation is set aside
@@ -54,7 +53,7 @@ class Layout(NamedTuple):
     prompt: str  # or all the messages, if there is no response
     response: str | None = None
     system: str | None = None
-    context: str | None = None  # the only other column that rules 2 read
+    context: str | None = None  # `input` or `context`, for `Rules.read_messages`
     first_choice: int | None = None  # if answers are positions among choices: 0 or 1
     has_classes: bool = False  # `label` numbers classes, so its 0 does not mark a bad answer
 
@@ -75,17 +74,33 @@ def conversations_in(pieces: Iterable[Piece]) -> Iterator[list[Message]]:
     return (piece.content.messages for piece in pieces if isinstance(piece.content, Conversation))
 
 
+class Rules(NamedTuple):
+    """Ways of reading that a stored run may have begun without. Only `earlier_rules` changes them."""
+
+    knows_documents: bool = True  # a PDF, a Word file or a page gives its words, and other formats are refused
+    pairs_splits: bool = True  # a file is held out by its name only beside a training file that matches it
+    obeys_sep_line: bool = True  # whatever header follows it
+    shows_sheets: bool = (
+        True  # cells have their formats, hidden ones are left out, and all named columns choose a sheet
+    )
+    reads_whole_records: bool = True  # a conversation may use any column of Parquet, and any list in a JSON object
+    read_messages: Callable[[Record, Layout, str], list[Message]] | None = None  # in place of `Row`
+
+
+TODAYS_RULES = Rules()
+
+
 @dataclass(frozen=True)
 class ReadOptions:
     column: str | None = None
     encoding: str | None = None
     notify: Notify = lambda _: None
-    may_ask: bool = True  # False for a stored run, which goes on with the column that it began on
+    may_ask: bool = True  # False for a stored run, which goes on with the sheet, header and column that it began on
     masked: bool = True  # whether token ids whose attention_mask is 0 are left out
     chosen: list[str] = field(default_factory=list)  # the columns read so far, so that each is shown once
     chat: ChatColumns | None = None  # if set, the records must be conversations
     sheet: str | None = None  # of a workbook
-    rules: int = RULES
+    rules: Rules = TODAYS_RULES
     for_assistant: bool = False  # the model that will learn from it chats, so a table is taken to hold conversations
     said: set[str] = field(default_factory=set)  # what has been said of conversations, so that it is said once
 

@@ -21,6 +21,7 @@ from nanogpt.data.chat.template import ChatTemplate, Segment
 from nanogpt.data.chat.thoughts import without_empty_thought
 from nanogpt.data.corpus import Corpus, Cursor
 from nanogpt.data.description import chat_preview
+from nanogpt.data.earlier_rules import stored_template
 from nanogpt.data.readers import Piece
 from nanogpt.data.readers.records import Conversation, Message, conversations_in
 from nanogpt.data.split import MAX_VALIDATION_TOKENS, ChatStats, ValidationRows, validation_rows
@@ -96,7 +97,7 @@ class Chat(Task):
 
     @functools.cached_property
     def template(self) -> ChatTemplate:
-        return ChatTemplate(with_system_prompt(self.tokenizer, self.system_prompt), self.rules)
+        return stored_template(with_system_prompt(self.tokenizer, self.system_prompt), self.rules)
 
     def stream(
         self, corpus: Corpus, held_out: Sequence[Span], seed: int, start: Cursor

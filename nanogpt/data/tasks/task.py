@@ -12,8 +12,7 @@ from nanogpt.data.chat.template import Segment
 from nanogpt.data.choice import choose_tokenizer
 from nanogpt.data.corpus import Corpus, Cursor
 from nanogpt.data.readers import Piece
-from nanogpt.data.readers.records import RULES
-from nanogpt.data.source import Source
+from nanogpt.data.source import RULES, Source
 from nanogpt.data.split import DatasetStats
 from nanogpt.data.stream import Span
 from nanogpt.data.tokenizer import Tokenizer, Tokens

@@ -6,15 +6,15 @@ import pytest
 
 from nanogpt.data import resolve
 from nanogpt.data.corpus import Corpus
-from nanogpt.data.readers import ReadOptions
 from nanogpt.data.readers.records import ChatColumns, conversations_in
 from nanogpt.data.source import Source
 from tests.data.test_chat_rows import ASK, PAIR, answer
 from tests.data.test_conversations import chat, resolved, saved
+from tests.data.test_readers import reading
 
 
 def stored(path, **options):
-    return list(resolve.read_files([path], ReadOptions(may_ask=False, rules=2, **options)))
+    return list(resolve.read_files([path], reading(rules=2, **options)))
 
 
 @pytest.mark.parametrize("suffix", [".jsonl", ".parquet"])

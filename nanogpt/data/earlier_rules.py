@@ -1,17 +1,61 @@
-"""A record's messages as version 0.2 read them, so that its runs go on with the same tokens. Never change it."""
+"""Reads and renders a stored run's data by the rules that it began under, so that it goes on with the same tokens.
+
+Versions 0.1 and 0.2 had rules 2. Never change what those give.
+"""
 
 import ast
 import json
+import re
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
+from nanogpt.data.chat.template import ANSWER_END, ANSWER_START, OTHER_START, ChatTemplate, is_target
+from nanogpt.data.chat.turns import ALIAS, SPECIAL
 from nanogpt.data.readers.columns import check_text, plain_name
 from nanogpt.data.readers.messages import ROLES, is_messages
-from nanogpt.data.readers.records import Layout, Message, Record
+from nanogpt.data.readers.records import Layout, Message, ReadOptions, Record, Rules
+from nanogpt.data.source import Source
+from nanogpt.data.tokenizer import Tokenizer
 from nanogpt.errors import UserError
 
 
-def messages_of(record: Record, layout: Layout, where: str) -> list[Message]:
+def stored_reading(source: Source) -> ReadOptions:
+    rules, encoding = Rules(), source.encoding
+    if source.rules < 3:
+        rules = Rules._make([False] * len(rules))._replace(read_messages=_read_messages)
+        encoding = encoding or "cp1252"  # it was read once, so that is what a file that is not Unicode is in
+    masked = source.masked or bool(source.text_digest)  # version 0.1 had neither
+    named = {key: getattr(source, key) for key in ("column", "chat", "sheet")}
+    return ReadOptions(**named, encoding=encoding, masked=masked, rules=rules, may_ask=False)
+
+
+def stored_template(tokenizer: Tokenizer, rules: int) -> ChatTemplate:
+    return _Template2(tokenizer) if rules < 3 else ChatTemplate(tokenizer)
+
+
+class _Template2(ChatTemplate):
+    """A thought is part of its answer's text. An answer is trained on through the next special token."""
+
+    keeps_unlabelled = True
+
+    def _marked(self, message: Message) -> Message:
+        marks = (ANSWER_START, ANSWER_END) if is_target(message) else (OTHER_START,)
+        return message | {"content": self._marked_text(message["content"], *marks)}
+
+    def _with_whole_answer(self, marked: str, prompt: str, answer: Message) -> str:
+        return marked
+
+    def _answer_spans(self, marked: str) -> Iterator[tuple[int, int]]:
+        end_of_turn = f"[^{OTHER_START}{ANSWER_START}{ALIAS}]*(?:{SPECIAL.pattern}\\s*)?"
+        answer = f"{ANSWER_START}[^{ANSWER_START}{ANSWER_END}]*{ANSWER_END}"
+        return (match.span() for match in re.finditer(answer + end_of_turn, marked))
+
+    def _label_bytes(self, answers: Sequence[Message], trained: str) -> int:
+        return sum(len(answer["content"].encode()) for answer in answers)
+
+
+def _read_messages(record: Record, layout: Layout, where: str) -> list[Message]:
     fields = {plain_name(key): value for key, value in record.items()}
     prompt, response, system, context = (fields.get(plain_name(name)) if name else None for name in layout[:4])
     try:
