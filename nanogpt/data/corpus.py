@@ -9,18 +9,17 @@ import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from nanogpt.data import hub_datasets
-from nanogpt.data.readers import Piece
-from nanogpt.data.readers.parquet import decoding_parquet
-from nanogpt.data.shards import Shard, local_shard
+from nanogpt.data.earlier_rules import stored_reading
+from nanogpt.data.readers import Piece, ReadOptions
+from nanogpt.data.shards import ParquetShard, Shard, TokenShard
 from nanogpt.data.source import Source
-from nanogpt.io.hub_client import hub_errors
 
 BAND_SHARDS = 16
 WINDOW_BLOCKS = 4
@@ -47,8 +46,7 @@ class Corpus:
         return [ShardBlock(shard, number) for number in range(known or len(self.shard(shard).rows))]
 
     def read(self, block: ShardBlock) -> list[Piece]:
-        with self._reading(block.shard):
-            return self.shard(block.shard).read(block.number)
+        return self.shard(block.shard).read(block.number)
 
     def pieces(self) -> Iterator[Piece]:
         """All of it, in the files' order."""
@@ -58,19 +56,12 @@ class Corpus:
 
     def _open(self, shard: int) -> Shard:
         if self.copy:
-            return local_shard(self.copy, None)
-        file = self.source.files[shard]
-        with self._reading(shard):
-            if self.source.hub:
-                return hub_datasets.hub_shard(self.source, file)
-            return local_shard(Path(file.path), file.column or self.source.column, self.source.masked)
-
-    @contextmanager
-    def _reading(self, shard: int) -> Iterator[None]:
-        is_remote = self.source.hub and not self.copy
-        remote: AbstractContextManager[None] = hub_errors(self.source.name) if is_remote else nullcontext()
-        with decoding_parquet(str(self.copy or self.source.files[shard].path)), remote:
-            yield
+            return ParquetShard(str(self.copy), functools.partial(self.copy.open, "rb"), ReadOptions())
+        source, file = self.source, self.source.files[shard]
+        reading, path = replace(stored_reading(source), column=file.column or source.column), Path(file.path)
+        if source.hub:
+            return ParquetShard(file.path, lambda: hub_datasets.open_file(source, file), reading, source.layout)
+        return TokenShard(path) if path.suffix == ".bin" else ParquetShard(file.path, lambda: path.open("rb"), reading)
 
 
 class Cursor(NamedTuple):

@@ -1,7 +1,7 @@
 """Datasets on the Hub. `datasets` resolves their names; parquet is then read directly, by row group."""
 
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import PurePosixPath
 from types import ModuleType
 from typing import IO, Any
@@ -9,13 +9,9 @@ from typing import IO, Any
 from huggingface_hub import DatasetInfo, HfFileSystem
 from huggingface_hub.errors import RevisionNotFoundError
 
-from nanogpt.data.earlier_rules import stored_reading
 from nanogpt.data.readers import Piece, ReadOptions, contents_of
-from nanogpt.data.readers.parquet import chat_layout, reads_in_place
-from nanogpt.data.readers.records import Layout
 from nanogpt.data.selection import SPLIT_WORDS
-from nanogpt.data.shards import ChatShard, ParquetShard
-from nanogpt.data.source import HUB_PREFIX, File, HubSplit, Source
+from nanogpt.data.source import HUB_PREFIX, DataChanged, File, HubSplit, Source
 from nanogpt.errors import Remedy, Unreachable, UserError
 from nanogpt.io.hub_client import hub, hub_errors
 from nanogpt.units import size
@@ -24,7 +20,7 @@ MAX_CONVERTED_BYTES = 20 * 10**9
 _NOT_DATA = (".", "readme", "license", "config.", "dataset_info", "dataset_dict", "metadata.")
 
 
-def find_splits(name: str, reading: ReadOptions) -> dict[str, Source]:
+def _find_splits(name: str, reading: ReadOptions) -> dict[str, Source]:
     """Each split of `OWNER/NAME[:CONFIG]`, pinned at today's revision."""
     name = name.removeprefix(HUB_PREFIX)
     repo, _, config = name.partition(":")
@@ -79,8 +75,9 @@ def _files_of(info: DatasetInfo) -> dict[str, File]:
     }
 
 
-def choose_splits(name: str, splits: dict[str, Source], wanted: str | None) -> tuple[Source, Source | None]:
+def choose_splits(name: str, reading: ReadOptions, wanted: str | None) -> tuple[Source, Source | None]:
     """The split to train on, and the one to validate on, if any."""
+    splits = _find_splits(name, reading)
     wanted = wanted or ("train" if len(splits) != 1 else next(iter(splits)))
     if wanted not in splits:
         remedy = Remedy("Set $split to one of: $choices.", choices=", ".join(splits))
@@ -104,39 +101,17 @@ def repinned(source: Source) -> Source:
     for file in source.files:
         now = today.get(file.path)
         if now is None or now.size != file.size or file.digest not in ("", now.digest):
-            raise UserError(
-                f"The revision of {source.name} that this run began on is gone, and {file.path} has changed since. "
-                "The run is untouched.",
-                Remedy("Start a new run from it with $init_from."),
-            )
+            raise DataChanged(f"This run's revision of {source.name} is gone, and {file.path} has changed since.")
     return source.model_copy(update={"hub": split.model_copy(update={"revision": str(info.sha)})})
 
 
-def hub_shard(source: Source, file: File) -> ParquetShard:
-    split = source.hub
-    assert split is not None
-    if source.layout:
-        return ChatShard(file.path, lambda: _open(split, file), source.layout, stored_reading(source).rules)
-    return ParquetShard(file.path, lambda: _open(split, file), source.column, source.masked)
-
-
-def layout_of(source: Source, reading: ReadOptions) -> Layout | None:
-    """The columns of a parquet split's conversations, if it holds conversations."""
+@contextmanager
+def open_file(source: Source, file: File) -> Iterator[IO[bytes]]:
     assert source.hub is not None
-    with hub_errors(source.name), _open(source.hub, source.files[0]) as file:
-        return chat_layout(source.name, file, reading, check=True)
-
-
-def is_flat(source: Source, reading: ReadOptions) -> bool:
-    """Choose and show the text's column of a parquet split. False if it cannot be read in place."""
-    assert source.hub is not None
-    with hub_errors(source.name), _open(source.hub, source.files[0]) as file:
-        return reads_in_place(source.name, file, reading)
-
-
-def _open(split: HubSplit, file: File) -> IO[bytes]:
-    path = f"datasets/{split.repo}@{split.revision}/{file.path}"
-    return HfFileSystem().open(path, cache_type="none")  # its read-ahead would fetch six times as much
+    path = f"datasets/{source.hub.repo}@{source.hub.revision}/{file.path}"
+    # Its read-ahead would fetch six times as much.
+    with hub_errors(source.name), HfFileSystem().open(path, cache_type="none") as opened:
+        yield opened
 
 
 def read_split(source: Source, reading: ReadOptions) -> Iterator[Piece]:

@@ -2,30 +2,20 @@
 
 import os
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from nanogpt.config.settings import REPO_ID, SAMPLE
 from nanogpt.data import hub_datasets, selection
-from nanogpt.data.corpus import Corpus
 from nanogpt.data.readers import FORMATS, Piece, ReadOptions, format_of, read
-from nanogpt.data.readers.columns import ENDS, MASK, pieces_of
-from nanogpt.data.readers.parquet import chat_layout, check_parquet_size, decoding_parquet, reads_in_place
+from nanogpt.data.readers.columns import pieces_of
+from nanogpt.data.readers.parquet import check_parquet_size
 from nanogpt.data.readers.records import UNNAMED, ChatColumns
 from nanogpt.data.selection import find_splits, for_training
-from nanogpt.data.shards import (
-    SMALL_BYTES,
-    ParquetShard,
-    Shard,
-    TokenShard,
-    holds_conversations,
-    local_shard,
-    write_shard,
-)
+from nanogpt.data.shards import SMALL_BYTES, Shard, TokenShard, shard_in_place, write_shard
 from nanogpt.data.source import HUB_PREFIX, File, Source, digest
 from nanogpt.io.unpacking import unzipped
-
-_SMALL_HUB_SPLIT_ROWS = 100
 
 _FEW_ROWS = 100  # fewer documents than this are cut into pieces, so that a validation share can be taken
 
@@ -50,15 +40,15 @@ def resolve_source(
     A format without random access is converted to `copy`.
     """
     if name == SAMPLE:
-        return copy_source(name, read_sample(reading), copy), validation
+        return _kept(name, read_sample(reading), copy), validation
     if is_on_hub(name):
-        splits = hub_datasets.find_splits(name, reading)
-        train, own = hub_datasets.choose_splits(name, splits, split)
+        train, own = hub_datasets.choose_splits(name, reading, split)
         if own and not validation:
             validation = _resolve_hub(own, reading, copy.with_stem("validation"))
         return _resolve_hub(train, reading, copy), validation
-    found = selection.find_splits(name, reading.notify, _paths_of(validation))
-    paths, held_out = selection.for_training(found, reading.notify, has_validation=bool(validation))
+    its_files = validation.files if validation and not (validation.hub or validation.kept) else ()
+    found = find_splits(name, reading.notify, [Path(file.path) for file in its_files])
+    paths, held_out = for_training(found, reading.notify, has_validation=bool(validation))
     if held_out:
         its_name = str(held_out[0]) if len(held_out) == 1 else absolute(name)
         validation = _resolve_local(its_name, held_out, reading, copy.with_stem("validation"))
@@ -68,12 +58,11 @@ def resolve_source(
 def resolve_validation(name: str, reading: ReadOptions, copy: Path) -> Source:
     """A source that is named to validate on: its validation split, if it has one."""
     if name == SAMPLE:
-        return copy_source(name, read_sample(reading), copy)
+        return _kept(name, read_sample(reading), copy)
     if is_on_hub(name):
-        train, own = hub_datasets.choose_splits(name, hub_datasets.find_splits(name, reading), None)
+        train, own = hub_datasets.choose_splits(name, reading, None)
         return _resolve_hub(own or train, reading, copy)
-    found = selection.find_splits(name, reading.notify)
-    return _resolve_local(absolute(name), selection.for_validation(found), reading, copy)
+    return _resolve_local(absolute(name), selection.for_validation(find_splits(name, reading.notify)), reading, copy)
 
 
 def resolve_uploads(
@@ -83,76 +72,64 @@ def resolve_uploads(
 
     def kept(paths: Sequence[Path], copy: Path) -> Source:
         check_files(paths)
-        names = ", ".join(path.name for path in paths[:3]) + (" and others" if len(paths) > 3 else "")
-        return copy_source(selection.printable(f"upload: {names}"), read_files(paths, reading), copy)
+        return _kept(selection.printable(f"upload: {selection.some(paths)}"), read_files(paths, reading), copy)
 
     found = selection.split_by_name({path: [path.name] for path in uploads})
-    paths, held_out = selection.for_training(found, reading.notify, has_validation=bool(validation))
+    paths, held_out = for_training(found, reading.notify, has_validation=bool(validation))
     return kept(paths, copy), kept(held_out, copy.with_stem("validation")) if held_out else validation
 
 
 def local_files(name: str, reading: ReadOptions) -> list[Path]:
     """The files that a run would train on."""
-    paths, _ = selection.for_training(selection.find_splits(name, reading.notify), reading.notify)
+    paths, _ = for_training(find_splits(name, reading.notify), reading.notify)
     check_files(paths)
     return paths
 
 
-def _paths_of(source: Source | None) -> Collection[Path]:
-    return [Path(file.path) for file in source.files] if source and not (source.hub or source.kept) else []
-
-
-def copy_source(name: str, pieces: Iterator[Piece], copy: Path) -> Source:
+def _kept(name: str, pieces: Iterator[Piece], copy: Path) -> Source:
     """Store a source that cannot be read again later, such as an upload, in `copy`."""
-    write_shard(pieces, copy, name, cut_finer=True)
+    _, is_chat = write_shard(pieces, copy, name, cut_finer=True)
     file = File(path=copy.name, size=copy.stat().st_size, digest=digest(copy))
-    return Source(name=name, files=(file,), copy_name=copy.name, kept=True, chat=_chat_columns(copy, None))
+    return Source(name=name, files=(file,), copy_name=copy.name, kept=True, chat=ChatColumns() if is_chat else None)
 
 
-def _chat_columns(copy: Path, asked: ChatColumns | None) -> ChatColumns | None:
-    return (asked or ChatColumns()) if holds_conversations(copy) else None
+def _converted(source: Source, pieces: Iterator[Piece], reading: ReadOptions, copy: Path) -> Source:
+    text_digest, is_chat = write_shard(pieces, copy, source.name, cut_finer=True)
+    column = reading.chosen[0] if len(reading.chosen) == 1 else reading.column
+    pinned = {"copy_name": copy.name, "copy_digest": digest(copy), "text_digest": text_digest}
+    chat = (reading.chat or ChatColumns()) if is_chat else None
+    return source.model_copy(update=pinned | {"chat": chat, "column": column, "masked": reading.masked})
+
+
+def _resolve_hub(source: Source, reading: ReadOptions, copy: Path) -> Source:
+    if all(file.path.endswith(".parquet") for file in source.files):
+        first = source.files[0]
+        shard = shard_in_place(source.name, lambda: hub_datasets.open_file(source, first), reading, takes_chat=True)
+        if shard and (len(source.files) > 1 or sum(shard.rows) >= _FEW_ROWS):
+            chat = {"chat": reading.chat or ChatColumns(), "layout": shard.layout} if shard.layout else {}
+            return source.model_copy(update=chat or {"column": shard.column, "masked": shard.has_mask})
+    return _converted(source, hub_datasets.read_split(source, reading), reading, copy)
 
 
 def _resolve_local(name: str, paths: Sequence[Path], reading: ReadOptions, copy: Path) -> Source:
     check_files(paths)
     files = tuple(map(File.local, paths))
     source = Source(name=name, files=files, column=reading.column, encoding=reading.encoding, sheet=reading.sheet)
-    shards = seekable_shards(paths, reading)
-    if not shards:
+    shards = [shard for path in paths if (shard := _local_shard(path, reading))]
+    if all(shard.has_pieces for shard in shards):
+        is_fit = sum(file.size for file in files) >= SMALL_BYTES / 2
+    else:
+        is_fit = all(shard.is_bounded for shard in shards) and sum(sum(shard.rows) for shard in shards) >= _FEW_ROWS
+    if len(shards) < len(paths) or not is_fit:
         return _converted(source, read_files(paths, reading), reading, copy)
-    in_place = (
-        file.model_copy(update={"column": shard.column}) if isinstance(shard, ParquetShard) else file
-        for file, shard in zip(source.files, shards, strict=True)
-    )
-    return source.model_copy(update={"files": tuple(in_place), "masked": any(map(_has_mask, shards))})
+    files = tuple(file.model_copy(update={"column": shard.column}) for file, shard in zip(files, shards, strict=True))
+    return source.model_copy(update={"files": files, "masked": any(shard.has_mask for shard in shards)})
 
 
-def _resolve_hub(source: Source, reading: ReadOptions, copy: Path) -> Source:
-    assert source.hub is not None
-    source = source.model_copy(update={"masked": True})
-    is_parquet = all(file.path.endswith(".parquet") for file in source.files)
-    if is_parquet and (layout := hub_datasets.layout_of(source, reading)):
-        in_place = source.model_copy(update={"chat": reading.chat or ChatColumns(), "layout": layout})
-        if len(source.files) > 1 or sum(Corpus(in_place, copy.parent).shard(0).rows) >= _SMALL_HUB_SPLIT_ROWS:
-            return in_place
-    elif is_parquet and hub_datasets.is_flat(source, reading):
-        first = Corpus(source, copy.parent).shard(0)
-        assert isinstance(first, ParquetShard)
-        if sum(first.rows) >= _SMALL_HUB_SPLIT_ROWS or len(source.files) > 1:
-            return source.model_copy(update={"column": first.column, "masked": _has_mask(first)})
-    return _converted(source, hub_datasets.read_split(source, reading), reading, copy)
-
-
-def _has_mask(shard: Shard) -> bool:
-    return isinstance(shard, ParquetShard) and MASK in shard.columns
-
-
-def _converted(source: Source, pieces: Iterator[Piece], reading: ReadOptions, copy: Path) -> Source:
-    text_digest = write_shard(pieces, copy, source.name, cut_finer=True)
-    column = reading.chosen[0] if len(reading.chosen) == 1 else reading.column
-    pinned = {"copy_name": copy.name, "copy_digest": digest(copy), "text_digest": text_digest}
-    chat = _chat_columns(copy, reading.chat)
-    return source.model_copy(update=pinned | {"chat": chat, "column": column, "masked": reading.masked})
+def _local_shard(path: Path, reading: ReadOptions) -> Shard | None:
+    if path.suffix.lower() == ".parquet":
+        return shard_in_place(path.name, lambda: path.open("rb"), reading, takes_chat=False)
+    return TokenShard(path) if path.suffix == ".bin" else None
 
 
 def check_files(paths: Sequence[Path]) -> None:
@@ -163,49 +140,26 @@ def check_files(paths: Sequence[Path]) -> None:
             check_parquet_size(path)
 
 
-def seekable_shards(paths: Sequence[Path], reading: ReadOptions) -> list[Shard]:
-    """The files as shards, if they can all be read in place, without conversion."""
-    if any(path.suffix.lower() not in (".parquet", ".bin") for path in paths):
-        return []
-    if not all(_is_shard(path, reading) for path in paths):
-        return []
-    shards = [local_shard(path, reading.column) for path in paths]
-    if all(_has_pieces(shard) for shard in shards):
-        return shards if sum(path.stat().st_size for path in paths) >= SMALL_BYTES / 2 else []
-    is_bounded = all(getattr(shard, "is_bounded", True) for shard in shards)
-    return shards if is_bounded and sum(sum(shard.rows) for shard in shards) >= _FEW_ROWS else []
-
-
-def _is_shard(path: Path, reading: ReadOptions) -> bool:
-    if path.suffix.lower() != ".parquet":
-        return path.suffix == ".bin"
-    with decoding_parquet(path.name), path.open("rb") as file:
-        return not chat_layout(path.name, file, reading) and reads_in_place(path.name, file, reading)
-
-
-def _has_pieces(shard: Shard) -> bool:
-    """Whether its rows are pieces of bounded length rather than whole documents."""
-    return not isinstance(shard, ParquetShard) or ENDS in shard.columns
-
-
 def read_files(paths: Sequence[Path], reading: ReadOptions) -> Iterator[Piece]:
     for path in paths:
         if path.suffix.lower() == ".zip":
-            yield from _read_zip(path, reading)
-        elif _is_shard(path, reading) and _has_pieces(shard := local_shard(path, reading.column)):
+            with zip_members(path, reading) as members:
+                yield from read_files(members, reading)
+        elif (shard := _local_shard(path, reading)) and shard.has_pieces:
             for block in range(len(shard.rows)):
                 yield from shard.read(block)
         else:
             yield from read(path, reading)
 
 
-def _read_zip(path: Path, reading: ReadOptions) -> Iterator[Piece]:
+@contextmanager
+def zip_members(path: Path, reading: ReadOptions) -> Iterator[list[Path]]:
     """The files that a folder of its members would be trained on."""
     with unzipped(path) as folder:
         found = find_splits(str(folder), reading.notify, rules=reading.rules, shown=path.name)
         paths, _ = for_training(found, reading.notify, has_validation=True)
         check_files(paths)
-        yield from read_files(paths, reading)
+        yield paths
 
 
 def read_sample(reading: ReadOptions) -> Iterator[Piece]:

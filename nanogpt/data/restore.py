@@ -12,7 +12,7 @@ from nanogpt.data.earlier_rules import stored_reading
 from nanogpt.data.resolve import read_files
 from nanogpt.data.selection import list_files, printable
 from nanogpt.data.shards import is_readable, write_shard
-from nanogpt.data.source import File, Source, digest
+from nanogpt.data.source import DataChanged, File, Source, digest
 from nanogpt.errors import Remedy, Unreachable, UserError
 
 Verify = Callable[[Corpus], None]  # raises unless the text agrees with what else the run recorded of it
@@ -29,8 +29,8 @@ def restore(source: Source, folder: Path, verify: Verify) -> Source:
             raise UserError(f"This run's copy of {source.name} is missing or damaged. Restore {copy}.")
         return source
     has_copy = has_intact_copy(source, folder)
-    if not source.hub:
-        check_unchanged(source, has_copy)
+    for file in () if source.hub else source.files:
+        _check_unchanged(file, has_copy)
     if has_copy:
         return source
     current = hub_datasets.repinned(source) if source.hub else source
@@ -55,7 +55,7 @@ def _convert_again(source: Source, copy: Path, verify: Verify) -> Source:
     with tempfile.TemporaryDirectory(dir=copy.parent, prefix=".convert-") as scratch:
         new = Path(scratch) / copy.name
         try:
-            text_digest = write_shard(pieces, new, source.name, cut_finer=bool(source.text_digest))
+            text_digest, _ = write_shard(pieces, new, source.name, cut_finer=bool(source.text_digest))
         except UserError as error:
             problem = error.problem.after(f"This run's {copy} is lost or damaged, and cannot be made again.")
             raise (Unreachable if isinstance(error, Unreachable) else UserError)(problem) from None
@@ -69,32 +69,17 @@ def _convert_again(source: Source, copy: Path, verify: Verify) -> Source:
 
 
 def other_text(source: Source) -> UserError:
-    return UserError(
-        f"{source.name} no longer reads as the text that this run began on. The run is untouched.",
-        Remedy("Restore its data folder, or start a new run from this one with $init_from."),
-    )
+    return DataChanged(f"{source.name} no longer reads as the text that this run began on.")
 
 
-def check_unchanged(source: Source, has_copy: bool) -> None:
-    """Files may be gone if the run has its own copy, but never different."""
-    for file in source.files:
-        path = Path(file.path)
-        if not path.is_file():
-            if has_copy:
-                continue
-            raise UserError(
-                f"This run's data {path} is gone.", Remedy("Put it back, or give its new place with $data.")
-            )
+def _check_unchanged(file: File, has_copy: bool) -> None:
+    """A file may be gone if the run has its own copy, but never different."""
+    if (path := Path(file.path)).is_file():
         status = path.stat()
         if (status.st_size, status.st_mtime_ns) != (file.size, file.modified) and digest(path) != file.digest:
-            raise _changed(str(path))
-
-
-def _changed(what: str) -> UserError:
-    return UserError(
-        f"{what} has changed since this run began. The run is untouched.",
-        Remedy("Restore the data, or start a new run from this one with $init_from."),
-    )
+            raise DataChanged(f"{path} has changed since this run began.")
+    elif not has_copy:
+        raise UserError(f"This run's data {path} is gone.", Remedy("Put it back, or give its new place with $data."))
 
 
 def moved(source: Source, name: str) -> Source | None:

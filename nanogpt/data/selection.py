@@ -207,14 +207,14 @@ def for_training(splits: Splits, notify: Notify, *, has_validation: bool = False
     """The files to train on, and those to validate on unless the user `has_validation` of their own."""
     train, validation, test = splits
     if len(train) > 1 and (unpaired := [path for path in train if _Name.of([path.name]).split not in ("", "train")]):
-        notice = f"Trained on, as no training file is named to match: {_some(unpaired)}."
+        notice = f"Trained on, as no training file is named to match: {some(unpaired)}."
         notify(Problem(notice, Remedy("To hold one out, use $val_data.")))
     if has_validation:
         validation, test = [], validation + test
     if validation:
-        notify(f"Held out by name, to validate on: {_some(validation)}.")
+        notify(f"Held out by name, to validate on: {some(validation)}.")
     if test:
-        notify(f"Held out by name, and left alone: {_some(test)}.")
+        notify(f"Held out by name, and left alone: {some(test)}.")
     return train, validation
 
 
@@ -225,5 +225,5 @@ def for_validation(splits: Splits) -> list[Path]:
     return splits.validation or named or splits.train
 
 
-def _some(paths: Sequence[Path]) -> str:
+def some(paths: Sequence[Path]) -> str:
     return ", ".join(path.name for path in paths[:3]) + (f" and {len(paths) - 3:,} more" if len(paths) > 3 else "")

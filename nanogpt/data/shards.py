@@ -2,8 +2,9 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
-from typing import IO, Protocol
+from typing import IO
 
 import numpy as np
 import pyarrow as pa
@@ -11,11 +12,18 @@ import pyarrow.parquet as pq
 import xxhash
 
 from nanogpt.data.readers import Piece
-from nanogpt.data.readers.chat_rows import Row, kind_of
-from nanogpt.data.readers.columns import ENDS, MASK
-from nanogpt.data.readers.parquet import decoding_parquet, holds_tokens, parquet_column, rows_of
-from nanogpt.data.readers.records import PIECE_LENGTH, Content, Conversation, Layout, Rules
-from nanogpt.data.tokenizer import cut
+from nanogpt.data.readers.chat_rows import Row, conversations_of, kind_of
+from nanogpt.data.readers.columns import ENDS, LOOK_AHEAD, MASK, show_column
+from nanogpt.data.readers.conversations import show_layout
+from nanogpt.data.readers.parquet import (
+    decoding_parquet,
+    holds_tokens,
+    parquet_column,
+    parquet_records,
+    rows_of,
+    streamed,
+)
+from nanogpt.data.readers.records import PIECE_LENGTH, Content, Conversation, Layout, ReadOptions, cut_up
 from nanogpt.errors import UserError
 from nanogpt.io.files import atomic_write
 
@@ -26,11 +34,7 @@ CONVERSATION = "conversation_json"  # the column of conversations in `write_shar
 SMALL_BYTES = 32_000  # a source under this size is cut finer, or one piece would exceed its validation share
 _FINE_LENGTH = 32
 
-
-class Shard(Protocol):
-    rows: list[int]  # in each block
-
-    def read(self, block: int) -> list[Piece]: ...
+Opener = Callable[[], AbstractContextManager[IO[bytes]]]
 
 
 def size_of(content: Content) -> int:
@@ -51,18 +55,27 @@ def joined(pieces: Iterable[Piece]) -> Iterator[Piece]:
 
 
 class ParquetShard:
-    """A block is a row group, or an equal part of an oversized one."""
+    """A block is a row group, or an equal part of an oversized one. With a `layout`, its rows are conversations."""
 
-    def __init__(self, name: str, open_file: Callable[[], IO[bytes]], column: str | None, masked: bool) -> None:
-        self._open = open_file
-        with open_file() as file:
+    def __init__(self, name: str, open_file: Opener, reading: ReadOptions, layout: Layout | None = None) -> None:
+        self._name, self._open, self._rules, self.layout = name, open_file, reading.rules, layout
+        with decoding_parquet(name), open_file() as file:
             parquet = pq.ParquetFile(file)
             self._footer, schema = parquet.metadata, parquet.schema_arrow
-        self._name = name
-        measured = self._choose_columns(schema, column, masked)
-        paths = [self._footer.schema.column(index).path for index in range(self._footer.num_columns)]
-        leaves = [i for i, path in enumerate(paths) if (path + ".").startswith(tuple(f"{c}." for c in measured))]
-        leaves = leaves if isinstance(self, ChatShard) else leaves[:1]
+        self.column = None if layout else parquet_column(name, schema, reading.column)
+        self._has_tokens = not layout and holds_tokens(schema.field(self.column).type)
+        self.has_pieces = not layout and ENDS in schema.names  # of bounded length, and not whole documents
+        self.has_mask = reading.masked and self._has_tokens and MASK in schema.names
+        if layout:
+            is_whole = self._rules.reads_whole_records
+            self._columns = [name for name in schema.names if name in layout or (is_whole and kind_of(name))]
+            if missing := {layout.prompt, layout.response} - {None, *self._columns}:
+                raise UserError(f"{name} has no column {missing.pop()!r}, as the dataset's first file has.")
+        else:
+            self._columns = [self.column, *[ENDS] * self.has_pieces, *[MASK] * self.has_mask]
+        starts = tuple(f"{column}." for column in (self._columns if layout else [self.column]))
+        leaves = [n for n, leaf in enumerate(self._footer.schema) if f"{leaf.path}.".startswith(starts)]
+        leaves = leaves if layout else leaves[:1]  # those whose size decides the blocks
 
         self._blocks: list[tuple[int, range]] = []
         self.is_bounded = True
@@ -72,70 +85,59 @@ class ParquetShard:
             self.is_bounded &= parts == 1
             edges = [group.num_rows * part // parts for part in range(parts + 1)]
             self._blocks += [(number, range(a, b)) for a, b in itertools.pairwise(edges) if a < b]
-        self.rows = [len(rows) for _, rows in self._blocks]
-
-    def _choose_columns(self, schema: pa.Schema, column: str | None, masked: bool) -> list[str]:
-        """Returns those whose size decides the blocks."""
-        self.column = parquet_column(self._name, schema, column)
-        self.has_tokens = holds_tokens(schema.field(self.column).type)
-        self.columns = [self.column, *([ENDS] if ENDS in schema.names else [])]
-        self.columns += [MASK] if masked and self.has_tokens and MASK in schema.names else []
-        return [self.column]
+        self.rows = [len(rows) for _, rows in self._blocks]  # in each block
 
     def read(self, block: int) -> list[Piece]:
         group, rows = self._blocks[block]
         buffer = 0 if self.is_bounded else MAX_BLOCK_BYTES  # 0 fetches the column in one request
-        with self._open() as file:
+        with decoding_parquet(self._name), self._open() as file:
             parquet = pq.ParquetFile(
                 file, metadata=self._footer, buffer_size=buffer, pre_buffer=False, page_checksum_verification=True
             )
-            batches = parquet.iter_batches(1024, [group], self.columns, use_threads=False)
-            pieces = (piece for batch in batches for piece in self._pieces(batch))
+            batches = parquet.iter_batches(1024, [group], self._columns, use_threads=False)
+            pieces = itertools.chain.from_iterable(map(self._pieces, batches))
             return list(itertools.islice(pieces, rows.start, rows.stop))
 
     def _pieces(self, batch: pa.RecordBatch) -> Iterator[Piece]:
+        if self.layout:
+            records = rows_of(batch, self._rules) if self._rules.reads_whole_records else batch.to_pylist()
+            return (Piece(self._conversation(Row(record, self.layout, self._name)), True) for record in records)
         column = batch[self.column]
-        if self.has_tokens:
+        if self._has_tokens:
             contents = [row.values.to_numpy() if row.is_valid else np.empty(0, np.uint32) for row in column]
-            if MASK in self.columns:
+            if self.has_mask:
                 masks = batch[MASK].to_pylist()
                 contents = [_unmasked(ids, mask, self._name) for ids, mask in zip(contents, masks, strict=True)]
         else:
             contents = [text.decode() if isinstance(text, bytes) else text or "" for text in column.to_pylist()]
-        if self.columns == [CONVERSATION, ENDS]:
+        if self._columns == [CONVERSATION, ENDS]:
             return (Piece(Conversation(text), True) for text in contents)
-        if ENDS in self.columns:
+        if self.has_pieces:
             return map(Piece, contents, batch[ENDS].to_pylist())
         return (Piece("" if isinstance(text, str) and text.isspace() else text, True) for text in contents)
 
-
-class ChatShard(ParquetShard):
-    """Conversations, read in place. A broken row reads as blank, since nobody can mend it under a run."""
-
-    def __init__(self, name: str, open_file: Callable[[], IO[bytes]], layout: Layout, rules: Rules) -> None:
-        self._layout, self._rules = layout, rules
-        super().__init__(name, open_file, None, masked=False)
-
-    def _choose_columns(self, schema: pa.Schema, column: str | None, masked: bool) -> list[str]:
-        self.columns = [
-            name for name in schema.names if name in self._layout or (self._rules.reads_whole_records and kind_of(name))
-        ]
-        if missing := {self._layout.prompt, self._layout.response} - {None, *self.columns}:
-            raise UserError(f"{self._name} has no column {missing.pop()!r}, as the dataset's first file has.")
-        return self.columns
-
-    def _pieces(self, batch: pa.RecordBatch) -> Iterator[Piece]:
-        for record in rows_of(batch, self._rules) if self._rules.reads_whole_records else batch.to_pylist():
-            try:
-                messages = Row(record, self._layout, self._name).messages(self._rules)
-            except UserError:
-                messages = []
-            yield Piece(Conversation.of(messages) if messages else "", True)
+    def _conversation(self, row: Row) -> str:
+        """A broken row reads as blank, since nobody can mend it under a run."""
+        with suppress(UserError):
+            return Conversation.of(messages) if (messages := row.messages(self._rules)) else ""
+        return ""
 
 
-def holds_conversations(path: Path) -> bool:
-    """Of a file from `write_shard`."""
-    return CONVERSATION in pq.read_schema(path).names
+def shard_in_place(name: str, open_file: Opener, reading: ReadOptions, *, takes_chat: bool) -> ParquetShard | None:
+    """Chooses and shows a parquet file's columns. None if it needs converting, as when its text is nested."""
+    with decoding_parquet(name), open_file() as file:
+        parquet = streamed(file)
+        first, schema = list(itertools.islice(parquet_records(parquet, reading), LOOK_AHEAD)), parquet.schema_arrow
+    if layout := show_layout(name, first, reading):
+        if not takes_chat:
+            return None
+        sample = name if len(first) < LOOK_AHEAD else f"{name} (its first {LOOK_AHEAD} rows)"
+        list(conversations_of(first, layout, sample, reading))  # for its refusals and notices
+        return ParquetShard(name, open_file, reading, layout)
+    column, is_flat = show_column(name, first, reading) if first else reading.column, False
+    with suppress(UserError):
+        is_flat = parquet_column(name, schema, column) == parquet_column(name, schema, reading.column)
+    return ParquetShard(name, open_file, reading) if is_flat else None
 
 
 def _unmasked(ids: np.ndarray, mask: object, name: str) -> np.ndarray:
@@ -150,6 +152,7 @@ def _unmasked(ids: np.ndarray, mask: object, name: str) -> np.ndarray:
 class TokenShard:
     """A flat file of 16-bit token ids, as nanoGPT writes, with or without the header of llm.c."""
 
+    column, has_pieces, has_mask, is_bounded = None, True, False, True
     _BLOCK_TOKENS = BLOCK_BYTES // BYTES_PER_TOKEN
     _LLM_C_MARK, _LLM_C_HEADER = (20240520).to_bytes(4, "little"), 1024
 
@@ -177,20 +180,17 @@ class TokenShard:
 
     def read(self, block: int) -> list[Piece]:
         ids = np.fromfile(self._path, "<u2", self._BLOCK_TOKENS, offset=self._start + 2 * block * self._BLOCK_TOKENS)
-        return [Piece(ids[start : start + PIECE_LENGTH], False) for start in range(0, len(ids), PIECE_LENGTH)]
+        return cut_up(ids, ends=False)
 
 
-def local_shard(path: Path, column: str | None, masked: bool = True) -> Shard:
-    if path.suffix == ".bin":
-        return TokenShard(path)
-    with decoding_parquet(path.name):
-        return ParquetShard(path.name, lambda: path.open("rb"), column, masked)
+Shard = ParquetShard | TokenShard
 
 
-def write_shard(pieces: Iterable[Piece], path: Path, name: str, *, cut_finer: bool = False) -> str:
+def write_shard(pieces: Iterable[Piece], path: Path, name: str, *, cut_finer: bool = False) -> tuple[str, bool]:
     """Write `pieces` of the source `name` as parquet that `ParquetShard` reads. The write is atomic.
 
-    Returns a digest of the pieces and their blocks, which fix a run's tokens and their order.
+    Returns a digest of the pieces and their blocks, which fix a run's tokens and their order, and whether they are
+    conversations.
     """
     blocks, digest = _blocks(_finer_if_small(pieces) if cut_finer else pieces), xxhash.xxh3_128()
     first = next(blocks, None)
@@ -212,7 +212,7 @@ def write_shard(pieces: Iterable[Piece], path: Path, name: str, *, cut_finer: bo
             digest.update(repr([(len(content), bool(ends)) for content, ends in block]).encode())
             for content, _ in block:
                 digest.update(content.encode() if isinstance(content, str) else content.astype("<u4").tobytes())
-    return digest.hexdigest()
+    return digest.hexdigest(), is_chat
 
 
 def is_readable(path: Path) -> bool:
@@ -232,12 +232,7 @@ def _finer_if_small(pieces: Iterable[Piece]) -> Iterator[Piece]:
             yield from itertools.chain(first, pieces)
             return
     for content, ends in first:
-        parts: list[Content] = [*cut(content, _FINE_LENGTH)] if isinstance(content, str) else _cut_ids(content)
-        yield from (Piece(part, ends and index == len(parts)) for index, part in enumerate(parts, 1))
-
-
-def _cut_ids(ids: np.ndarray) -> list[Content]:
-    return [*np.split(ids, range(_FINE_LENGTH, len(ids), _FINE_LENGTH))]
+        yield from cut_up(content, _FINE_LENGTH, ends=ends)
 
 
 def _blocks(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:

@@ -10,9 +10,16 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from nanogpt.config.settings import SAMPLE
 from nanogpt.data.readers.records import ChatColumns, Layout
+from nanogpt.errors import Remedy, UserError
 
 RULES = 3  # stamped on each new source. Raise it when any input comes to give other tokens: see `earlier_rules`.
 HUB_PREFIX = "hf://"  # marks a name as a Hub dataset even if a local path is spelled the same
+
+
+class DataChanged(UserError):
+    def __init__(self, problem: str) -> None:
+        remedy = Remedy("Restore the data, or start a new run from this one with $init_from.")
+        super().__init__(f"{problem} The run is untouched.", remedy)
 
 
 class FrozenModel(BaseModel):

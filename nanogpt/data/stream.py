@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -11,7 +11,7 @@ import numpy as np
 
 from nanogpt.data.chat.packing import Fitter, pack
 from nanogpt.data.chat.template import ChatTemplate, Rendered
-from nanogpt.data.corpus import WINDOW_BLOCKS, Corpus, Cursor, ShardBlock, permutation, shuffled, windows
+from nanogpt.data.corpus import WINDOW_BLOCKS, Corpus, Cursor, ShardBlock, T, permutation, shuffled, windows
 from nanogpt.data.readers import Piece
 from nanogpt.data.readers.records import PIECE_LENGTH, conversations_in
 from nanogpt.data.shards import joined, write_shard
@@ -85,30 +85,12 @@ def token_stream(
     corpus: Corpus, tokenizer: Tokenizer, held_out: Sequence[Span], seed: int, row: int, start: Cursor
 ) -> Generator[tuple[Cursor, Tokens], None, None]:
     """The tokens from `start` on, a window at a time, each with the cursor of its first token."""
-
-    @functools.lru_cache(maxsize=WINDOW_BLOCKS)  # a small corpus is a single window, repeated each epoch
-    def documents(block: ShardBlock) -> list[Tokens]:
-        return list(tokenize(training_pieces(corpus, block, held_out), tokenizer))
-
-    skip = start.offset
-    lead = skip % row  # tokens before the window's first whole row; a cursor is always at a row's start
-    with ThreadPoolExecutor(WINDOW_BLOCKS) as pool:
-        for cursor, blocks in windows(corpus, seed, start):
-            list(
-                pool.map(corpus.shard, {block.shard for block in blocks})
-            )  # fetch each footer once, not once per block
-            key = (seed, *cursor[:3])
-            together = [tokens for block in pool.map(documents, blocks) for tokens in block]
-            tokens = np.concatenate([np.empty(0, tokenizer.dtype), *shuffled(together, *key)])
-            _shuffle_rows(tokens[lead:], row, key)
-            yield cursor._replace(offset=skip), tokens[skip:]
-            skip, lead = 0, (lead - len(tokens)) % row
-
-
-def _shuffle_rows(tokens: Tokens, row: int, key: tuple[int, ...]) -> None:
-    """Without this a step would see two or three documents. The tokens past the last whole row stay put."""
-    rows = tokens[: len(tokens) // row * row].reshape(-1, row)
-    rows[:] = rows[permutation(len(rows), *key, 1)]
+    lead = start.offset % row  # tokens before the window's first whole row; a cursor is always at a row's start
+    for cursor, documents in _shuffled_windows(corpus, held_out, seed, start, lambda each: tokenize(each, tokenizer)):
+        tokens = np.concatenate([np.empty(0, tokenizer.dtype), *documents])
+        _shuffle_rows(tokens[lead:], row, seed, cursor)
+        yield cursor, tokens[cursor.offset :]
+        lead = (lead - len(tokens)) % row
 
 
 def chat_stream(
@@ -116,15 +98,30 @@ def chat_stream(
 ) -> Generator[tuple[Cursor, Tokens], None, None]:
     """As `token_stream`. A window's conversations are shuffled and packed into whole rows, and the rows shuffled."""
 
-    @functools.lru_cache(maxsize=WINDOW_BLOCKS)  # a small corpus is a single window, repeated each epoch
-    def conversations(block: ShardBlock) -> list[Rendered]:
-        return list(Fitter(template, row).fit(conversations_in(training_pieces(corpus, block, held_out))))
+    def render(pieces: list[Piece]) -> Iterator[Rendered]:
+        return Fitter(template, row).fit(conversations_in(pieces))
 
-    skip = start.offset
+    for cursor, conversations in _shuffled_windows(corpus, held_out, seed, start, render):
+        tokens = pack(conversations, row).ravel()
+        _shuffle_rows(tokens, row, seed, cursor)
+        yield cursor, tokens[cursor.offset :]
+
+
+def _shuffled_windows(
+    corpus: Corpus, held_out: Sequence[Span], seed: int, start: Cursor, encode: Callable[[list[Piece]], Iterable[T]]
+) -> Iterator[tuple[Cursor, list[T]]]:
+    @functools.lru_cache(maxsize=WINDOW_BLOCKS)  # a small corpus is a single window, repeated each epoch
+    def encoded(block: ShardBlock) -> list[T]:
+        return list(encode(training_pieces(corpus, block, held_out)))
+
     with ThreadPoolExecutor(WINDOW_BLOCKS) as pool:
-        for cursor, blocks in windows(corpus, seed, start):
+        for number, (cursor, blocks) in enumerate(windows(corpus, seed, start)):
             list(pool.map(corpus.shard, {block.shard for block in blocks}))  # each footer once, not once a block
-            key = (seed, *cursor[:3])
-            rows = pack(shuffled([each for block in pool.map(conversations, blocks) for each in block], *key), row)
-            yield cursor._replace(offset=skip), rows[permutation(len(rows), *key, 1)].ravel()[skip:]
-            skip = 0
+            together = [each for block in pool.map(encoded, blocks) for each in block]
+            yield cursor._replace(offset=0 if number else start.offset), shuffled(together, seed, *cursor[:3])
+
+
+def _shuffle_rows(tokens: Tokens, row: int, seed: int, cursor: Cursor) -> None:
+    """Without this a step would see two or three documents. The tokens past the last whole row stay put."""
+    rows = tokens[: len(tokens) // row * row].reshape(-1, row)
+    rows[:] = rows[permutation(len(rows), seed, *cursor[:3], 1)]

@@ -11,16 +11,15 @@ import numpy as np
 
 from nanogpt.data.readers.records import (
     MAX_RECORD_BYTES,
-    PIECE_LENGTH,
     UNNAMED,
     Content,
     Located,
     Piece,
     ReadOptions,
     Record,
+    cut_up,
     too_long,
 )
-from nanogpt.data.tokenizer import cut
 from nanogpt.errors import Remedy, UserError
 
 TEXT_NAMES = ("text", "content", "document", "body", "story", "article")
@@ -125,11 +124,7 @@ def pieces_of(records: Iterable[Located], file: str, reading: ReadOptions) -> It
             is_late |= dict.fromkeys(record.keys() - is_late.keys(), late)
             content = _content(record, column or "", f"{file}, {place}", reading.masked)
             rows, blanks = rows + 1, blanks + (content is None)
-            if isinstance(content, str):
-                parts: Sequence[Content] = list(cut(content, PIECE_LENGTH))
-            else:
-                parts = [] if content is None else np.split(content, range(PIECE_LENGTH, len(content), PIECE_LENGTH))
-            yield from (Piece(part, index == len(parts)) for index, part in enumerate(parts, 1))
+            yield from () if content is None else cut_up(content)
     if added := sorted(key for key in is_late if is_late[key] and plain_name(key) != plain_name(column or "")):
         reading.notify(f"{file}: left out {listed(added)}, which only later rows have.")
     if blanks:

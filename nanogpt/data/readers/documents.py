@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from nanogpt.data.readers import extraction
-from nanogpt.data.readers.records import PIECE_LENGTH, Piece, ReadOptions
+from nanogpt.data.readers.records import PIECE_LENGTH, Piece, ReadOptions, cut_up
 from nanogpt.data.tokenizer import cut
 from nanogpt.errors import UserError
 from nanogpt.io.text_files import read_text
@@ -60,8 +60,7 @@ def read_document(path: Path, format: str, reading: ReadOptions) -> Iterator[Pie
             f"{path.name}: no text on {len(blank):,} of {len(pages):,} pages, first on page {blank[0]}. "
             "Scanned pages and pictures are not read."
         )
-    parts = list(cut(text, PIECE_LENGTH))
-    yield from (Piece(part, index == len(parts)) for index, part in enumerate(parts, 1))
+    yield from cut_up(text)
 
 
 def _as_utf8(path: Path, page: bytes, reading: ReadOptions) -> bytes:

@@ -1,6 +1,5 @@
 """Parquet files, read through from start to end."""
 
-import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,10 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from nanogpt.data.readers.chat_rows import conversations_of, kind_of
-from nanogpt.data.readers.columns import LOOK_AHEAD, MASK, choose_column, plain_name, show_column
-from nanogpt.data.readers.conversations import show_layout
-from nanogpt.data.readers.records import Layout, Located, ReadOptions, Record, Rules
+from nanogpt.data.readers.chat_rows import kind_of
+from nanogpt.data.readers.columns import LOOK_AHEAD, MASK, choose_column, plain_name
+from nanogpt.data.readers.records import Located, ReadOptions, Record, Rules
 from nanogpt.errors import UserError
 from nanogpt.io.unpacking import check_repeats
 
@@ -22,7 +20,7 @@ _CHECKED_BYTES = 50 * 10**6  # a larger file is not read through before a run be
 
 def read_parquet(path: Path, reading: ReadOptions) -> Iterator[Located]:
     with decoding_parquet(path.name), path.open("rb") as file:
-        yield from _records(_opened(file), reading)
+        yield from parquet_records(streamed(file), reading)
 
 
 def check_parquet_size(path: Path) -> None:
@@ -55,30 +53,6 @@ def _text_size(array: pa.Array) -> int:
     return _text_size(array.values) if pa.types.is_nested(array.type) else 0
 
 
-def chat_layout(name: str, file: IO[bytes], reading: ReadOptions, *, check: bool = False) -> Layout | None:
-    """Choose and show the columns of conversations, if that is what the file holds. `check` reads its first rows."""
-    if not reading.may_be_chat:
-        return None
-    with decoding_parquet(name):
-        first = list(itertools.islice(_records(_opened(file), reading), LOOK_AHEAD))
-    if (layout := show_layout(name, first, reading)) and check:
-        sample = name if len(first) < LOOK_AHEAD else f"{name} (its first {LOOK_AHEAD} rows)"
-        list(conversations_of(first, layout, sample, reading))
-    return layout
-
-
-def reads_in_place(name: str, file: IO[bytes], reading: ReadOptions) -> bool:
-    """Choose and show the text's column. False if it needs converting: it is nested, or a list of texts."""
-    with decoding_parquet(name):
-        parquet = _opened(file)
-        first, schema = list(itertools.islice(_records(parquet, reading), LOOK_AHEAD)), parquet.schema_arrow
-    column = show_column(name, first, reading) if first else reading.column
-    try:
-        return parquet_column(name, schema, column) == parquet_column(name, schema, reading.column)
-    except UserError:
-        return False
-
-
 def parquet_column(file: str, schema: pa.Schema, wanted: str | None) -> str:
     """The column that is read in place. The schema alone decides, so that it never changes under a run."""
     flat = [field.name for field in schema if _is_flat(field)]
@@ -97,11 +71,11 @@ def _is_flat(field: pa.Field) -> bool:
     return is_text or holds_tokens(kind)
 
 
-def _opened(file: IO[bytes]) -> pq.ParquetFile:
+def streamed(file: IO[bytes]) -> pq.ParquetFile:
     return pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
 
 
-def _records(file: pq.ParquetFile, reading: ReadOptions) -> Iterator[Located]:
+def parquet_records(file: pq.ParquetFile, reading: ReadOptions) -> Iterator[Located]:
     """The columns that can hold text, and all the others if `reading` may take the file for conversations."""
     schema = file.schema_arrow
     nested = {f.name for f in schema if "string" in str(f.type) and ": binary" not in str(f.type)}

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from nanogpt.config.settings import Overrides
+from nanogpt.data.tokenizer import cut
 from nanogpt.errors import Remedy, UserError
 from nanogpt.io.text_files import Notify, read_text
 from nanogpt.units import size
@@ -68,6 +69,13 @@ class Layout(NamedTuple):
 class Piece(NamedTuple):
     content: Content
     ends: bool  # whether its document ends with it
+
+
+def cut_up(content: Content, length: int = PIECE_LENGTH, *, ends: bool = True) -> list[Piece]:
+    *whole, last = (
+        cut(content, length) if isinstance(content, str) else np.split(content, range(length, len(content), length))
+    )
+    return [*(Piece(part, False) for part in whole), Piece(last, ends)]
 
 
 def conversations_in(pieces: Iterable[Piece]) -> Iterator[list[Message]]:
