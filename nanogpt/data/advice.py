@@ -1,13 +1,14 @@
 """What a user should know about a new run's text before time is spent on it."""
 
+import itertools
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from nanogpt.data.readers import Piece
 from nanogpt.data.shards import joined, size_of
-from nanogpt.data.split import DatasetStats
-from nanogpt.data.stream import Span, without
+from nanogpt.data.split import DatasetStats, up_to
+from nanogpt.data.stream import Span
 from nanogpt.data.tokenizer import trained_tokenizer
 from nanogpt.errors import Problem, Remedy
 
@@ -20,13 +21,10 @@ _TRIAL_BYTES = 300_000
 
 def overlap(stats: DatasetStats, held_out: Sequence[Span], validation: Iterable[Piece]) -> Iterator[str]:
     documents = list(_starts(validation))
-    unseen, size = set(documents), 0
-    blocks = stats.blocks if stats.corpus.copy or not stats.corpus.source.hub else list(stats.sample)
-    for block in blocks:
-        pieces = without(held_out, block, stats.read(block))
+    unseen, is_streamed = set(documents), stats.corpus.source.hub and not stats.corpus.copy
+    blocks = stats.training_blocks(held_out, _COMPARED_BYTES)
+    for pieces in itertools.islice(blocks, len(stats.sample) if is_streamed else None):
         unseen.difference_update(_starts(pieces))
-        if (size := size + sum(size_of(piece.content) for piece in pieces)) > _COMPARED_BYTES:
-            break
     if shared := sum(document not in unseen for document in documents):
         yield (
             f"At least {shared:,} of {len(documents):,} validation documents are in the training data too, "
@@ -55,8 +53,8 @@ def tokenizer_fit(
     """Compares the default tokenizer with a BPE of the same size that is trained on a little of the text."""
     if bytes_per_token >= _FAIR_BYTES_PER_TOKEN or stats.has_tokens or stats.corpus.source.is_sample:
         return
-    trial = trained_tokenizer(_first(stats.training_texts(held_out, _TRIAL_BYTES)), size)
-    texts = list(_first(content for content, _ in joined(validation) if isinstance(content, str)))
+    trial = trained_tokenizer(up_to(_TRIAL_BYTES, stats.training_texts(held_out, _TRIAL_BYTES), size_of), size)
+    texts = list(up_to(_TRIAL_BYTES, (text for text, _ in joined(validation) if isinstance(text, str)), size_of))
     tokens = sum(len(trial.encode(text)) + 1 for text in texts)
     if tokens and (better := sum(map(size_of, texts)) / tokens) >= 1.5 * bytes_per_token:
         yield Problem(
@@ -64,11 +62,3 @@ def tokenizer_fit(
             f"{better:.1f} with a BPE that is trained on it.",
             Remedy("Set $tokenizer to bpe to cover that much more text in the same time."),
         )
-
-
-def _first(texts: Iterable[str]) -> Iterator[str]:
-    size = 0
-    for text in texts:
-        yield text
-        if (size := size + size_of(text)) > _TRIAL_BYTES:
-            return

@@ -55,8 +55,8 @@ class Corpus:
                 yield from self.read(block)
 
     def _open(self, shard: int) -> Shard:
-        if self.copy:
-            return ParquetShard(str(self.copy), functools.partial(self.copy.open, "rb"), ReadOptions())
+        if copy := self.copy:
+            return ParquetShard(str(copy), lambda: copy.open("rb"), ReadOptions())
         source, file = self.source, self.source.files[shard]
         reading, path = replace(stored_reading(source), column=file.column or source.column), Path(file.path)
         if source.hub:

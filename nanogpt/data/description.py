@@ -25,64 +25,48 @@ _PREVIEW_MESSAGES = 40
 class Description:
     documents: int | None  # unknown for a Hub dataset, whose bytes are an estimate
     bytes: int
-    preview: str
+    preview: str  # of a conversation, with the trained parts in ⟦ ⟧
     tokens: int | None = None  # if the source is token ids
     column: str | None = None  # if the source has columns
     conversations: int | None = None  # if it holds those; an estimate for a Hub dataset
     segments: list[Segment] | None = None  # the preview of a conversation
 
 
-def _plain_tokenizer() -> Tokenizer:
-    return with_plain_template(byte_tokenizer())
-
-
-def describe(name: str, reading: ReadOptions, tokenizer: Callable[[], Tokenizer] = _plain_tokenizer) -> Description:
+def describe(name: str, reading: ReadOptions, tokenizer: Callable[[], Tokenizer] | None = None) -> Description:
     """`tokenizer` gives the chat template, and is called only for conversations."""
-
-    def of_chat(count: int, size: int, pieces: Iterable[Piece], *, is_counted: bool) -> Description:
-        segments = chat_preview(pieces, ChatTemplate(tokenizer()))
-        return Description(count if is_counted else None, size, marked(segments), None, None, count, segments)
-
-    if is_on_hub(name):
+    first: list[Piece] = []
+    count = size = tokens = 0
+    if is_estimate := is_on_hub(name):
         with tempfile.TemporaryDirectory() as folder:
             source, _ = resolve_source(name, reading, Path(folder) / "train.parquet")
             stats = DatasetStats(Corpus(source, Path(folder)), seed=0)
-            if source.chat:
-                return of_chat(round(stats.scale * len(stats.pieces)), stats.bytes, stats.pieces, is_counted=False)
-            return Description(None, stats.bytes, preview(stats.pieces), column=", ".join(reading.chosen) or None)
-    pieces = read_sample(reading) if name == SAMPLE else read_files(local_files(name, reading), reading)
-    documents = size = tokens = 0
-    first: list[Piece] = []
-    for piece in pieces:
-        first += [piece] if documents == 0 and len(first) < 8 else []
-        documents += piece.ends
-        if isinstance(piece.content, str):
-            size += len(piece.content.encode())
-        else:
-            tokens += len(piece.content)
-    if any(conversations_in(first)):
-        return of_chat(documents, size, first, is_counted=True)
-    return Description(documents, size, preview(first), tokens or None, ", ".join(reading.chosen) or None)
+        first, count, size = stats.pieces, stats.rows, stats.bytes
+    else:
+        for piece in read_sample(reading) if name == SAMPLE else read_files(local_files(name, reading), reading):
+            first += [piece] if count == 0 and len(first) < 8 else []
+            count += piece.ends
+            if isinstance(piece.content, str):
+                size += len(piece.content.encode())
+            else:
+                tokens += len(piece.content)
+    documents = None if is_estimate else count
+    if not any(conversations_in(first)):
+        return Description(documents, size, preview(first), tokens or None, ", ".join(reading.chosen) or None)
+    segments = chat_preview(first, ChatTemplate(tokenizer() if tokenizer else with_plain_template(byte_tokenizer())))
+    marked = "".join(f"⟦{text}⟧" if is_trained else text for text, is_trained in segments)
+    return Description(documents, size, marked, conversations=count, segments=segments)
 
 
 def chat_preview(pieces: Iterable[Piece], template: ChatTemplate) -> list[Segment]:
     """The first turns of the first conversation. A long part loses its middle, so that the markup still shows."""
     first = next(conversations_in(pieces), [])[:_PREVIEW_MESSAGES]
-    segments = (
-        template.segments([each | {"content": _shortened(each["content"], LONG_CONVERSATION)} for each in first])
-        if first
-        else []
-    )
+    messages = [each | {"content": _shortened(each["content"], LONG_CONVERSATION)} for each in first]
+    segments = template.segments(messages) if messages else []
     return [Segment(_shortened(text, PREVIEW_LENGTH), is_trained) for text, is_trained in segments[:PREVIEW_SEGMENTS]]
 
 
 def _shortened(text: str, length: int) -> str:
     return text if len(text) <= length else f"{text[: length // 2]} … {text[-(length // 2) :]}"
-
-
-def marked(segments: Iterable[Segment]) -> str:
-    """As plain text, with the trained parts in ⟦ ⟧."""
-    return "".join(f"⟦{text}⟧" if is_trained else text for text, is_trained in segments)
 
 
 def preview(pieces: Iterable[Piece]) -> str:

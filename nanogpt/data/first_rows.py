@@ -3,22 +3,21 @@
 import itertools
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from nanogpt.data import selection
-from nanogpt.data.readers import RECORD_FORMATS, Piece, ReadOptions, contents_of, format_of, read_records
-from nanogpt.data.readers.columns import LOOK_AHEAD, ColumnNeeded, plain_name, text_sizes
-from nanogpt.data.readers.conversations import PROMPT_NAMES, RESPONSE_NAMES, find_layout
+from nanogpt.data.readers import RECORD_FORMATS, Piece, ReadOptions, format_of, read_records
+from nanogpt.data.readers.columns import LOOK_AHEAD, ColumnNeeded, choose_column, plain_name, text_sizes
+from nanogpt.data.readers.conversations import PROMPT_NAMES, RESPONSE_NAMES, show_layout
 from nanogpt.data.readers.excel import SheetNeeded, sheet_names
 from nanogpt.data.readers.messages import is_messages
-from nanogpt.data.readers.records import UNNAMED, ChatColumns, Conversation, Located, Message
-from nanogpt.data.resolve import read_files
+from nanogpt.data.readers.records import UNNAMED, Conversation, Message
+from nanogpt.data.resolve import read_files, zip_members
+from nanogpt.data.selection import for_training, split_by_name
 from nanogpt.errors import UserError
 from nanogpt.io.text_files import Notify
-from nanogpt.io.unpacking import unzipped
 
 SHEET, TEXT = "sheet", "text_column"
 PROMPT, RESPONSE, SYSTEM = CHAT = ("prompt_column", "response_column", "system_column")
@@ -34,6 +33,9 @@ class Question(NamedTuple):
     given: Named  # settings that hold whatever the files are
     picked: Named  # by the user, perhaps in an earlier file; each counts only if it is there
     inherited: Named  # what a parent run read
+
+    def reading(self, named: Named, notify: Notify = lambda _: None) -> ReadOptions:
+        return replace(ReadOptions.from_settings(self.given | named, notify), for_assistant=self.for_assistant)
 
 
 @dataclass
@@ -56,62 +58,57 @@ class FirstRows:
     needs: str = ""  # "sheet" or "columns", if choosing that would solve the problem
 
 
-class _Table(NamedTuple):
-    path: Path
-    first: list[Located]
+class _Table:
+    """A table's first records, and the columns that the readers take from them."""
 
-    @property
-    def keys(self) -> list[str]:
-        return list({key: None for _, record in self.first for key in record})
+    def __init__(self, path: Path, question: Question, named: Named) -> None:
+        self.name = path.name
+        self.first = list(itertools.islice(read_records(path, question.reading(named)), LOOK_AHEAD))
+        self.records = [record for _, record in self.first]
+        self.keys = list({key: None for record in self.records for key in record})
+        self.holds_messages = any(is_messages(value) for record in self.records[:1] for value in record.values())
+        names = self.keys if question.for_assistant else +text_sizes(self.records)
+        self.choices = [name for name in names if name.strip() and name != UNNAMED]
 
-    def choices(self, question: Question) -> list[str]:
-        sizes = text_sizes(record for _, record in self.first)
-        names = self.keys if question.for_assistant else [name for name, size in sizes.items() if size]
-        return [name for name in names if name.strip() and name != UNNAMED]
+    def chosen(self, reading: ReadOptions) -> Named | None:
+        """None if the user must choose."""
+        try:
+            if layout := show_layout(self.name, self.first, reading):
+                return {key: name for key, name in zip(CHAT, layout[:3], strict=True) if name}
+            return {TEXT: choose_column(self.name, self.records, reading)}
+        except UserError as error:
+            return None if isinstance(error, ColumnNeeded) else {}
+
+    def shown_as_read(self, question: Question, named: Named) -> Named:
+        """As far as they are known, and as the table spells them."""
+        found = question.given | named | (self.chosen(question.reading(named)) or {})
+        for key, names in ((PROMPT, PROMPT_NAMES), (RESPONSE, RESPONSE_NAMES)):
+            usual = [name for name in self.keys if plain_name(name) in names and name not in map(found.get, CHAT)]
+            if len(usual) == 1 and not self.holds_messages:
+                found.setdefault(key, usual[0])
+        spellings = {plain_name(name): name for name in self.choices}
+        keys = CHAT if question.for_assistant else (TEXT,)
+        return {key: name for key in keys if (name := spellings.get(plain_name(found.get(key, ""))))}
 
 
 def first_rows(question: Question) -> FirstRows:
     found = FirstRows()
     try:
         with ExitStack() as stack:
-            paths = _training_files(question.paths, found.notices.append, stack)
-            tables = [path for path in paths if format_of(path) in RECORD_FORMATS]
-            _choose_sheet(found, question, [path for path in tables if format_of(path) == ".xlsx"])
-            is_plain = bool(tables) and _choose_columns(
-                found, question, [_table(path, question, found.settings) for path in tables]
-            )
-            _count(found, read_files(paths, _reading(question, found.settings, found.notices.append)))
-            if is_plain:
-                found.columns = []
+            reading, paths = question.reading({}, found.notices.append), []
+            splits = split_by_name({path: [path.name] for path in question.paths})
+            for path in for_training(splits, reading.notify)[0]:
+                paths += stack.enter_context(zip_members(path, reading)) if path.suffix.lower() == ".zip" else [path]
+            _choose_sheet(found, question, [path for path in paths if format_of(path) == ".xlsx"])
+            tables = [_Table(path, question, found.settings) for path in paths if format_of(path) in RECORD_FORMATS]
+            is_plain = bool(tables) and _choose_columns(found, question, tables)
+            _count(found, read_files(paths, question.reading(found.settings, reading.notify)))
+            found.columns = [] if is_plain else found.columns
     except (SheetNeeded, ColumnNeeded) as error:
         found.problem, found.needs = error.problem.text, "sheet" if isinstance(error, SheetNeeded) else "columns"
     except UserError as error:
         found.problem = error.problem
     return found
-
-
-def _training_files(paths: Sequence[Path], notify: Notify, stack: ExitStack) -> list[Path]:
-    """With each zip file's members in its place."""
-    files = []
-    for path in selection.for_training(selection.split_by_name({path: [path.name] for path in paths}), notify)[0]:
-        members = [path]
-        if path.suffix.lower() == ".zip":
-            with suppress(UserError):  # reading the zip file itself gives the refusal
-                found = selection.find_splits(str(stack.enter_context(unzipped(path))), lambda _: None)
-                members = selection.for_training(found, notify, has_validation=True)[0]
-        files += members
-    return files
-
-
-def _reading(question: Question, named: Named, notify: Notify = lambda _: None) -> ReadOptions:
-    return replace(ReadOptions.from_settings(question.given | named, notify), for_assistant=question.for_assistant)
-
-
-def _table(path: Path, question: Question, named: Named) -> _Table:
-    reading = _reading(question, named)
-    if question.for_assistant and not reading.chat:
-        reading = replace(reading, chat=ChatColumns())  # so that Parquet gives its numbers too
-    return _Table(path, list(itertools.islice(read_records(path, reading), LOOK_AHEAD)))
 
 
 def _choose_sheet(found: FirstRows, question: Question, books: Sequence[Path]) -> None:
@@ -125,28 +122,28 @@ def _choose_sheet(found: FirstRows, question: Question, books: Sequence[Path]) -
     if sheet := picked if picked in shared else inherited if inherited in shared else None:
         found.read[SHEET] = found.settings[SHEET] = sheet
         return
-    each = ((name, _table(book, question, {SHEET: name})) for name in sheets[book])
+    each = ((name, _Table(book, question, {SHEET: name})) for name in sheets[book])
     try:
-        default = _table(book, question, {})
+        default = _Table(book, question, {})
     except SheetNeeded:
         name, table = next(each)
         _show(found, table, f"{book.name}, sheet {name}")
         raise
-    found.read[SHEET] = next(name for name, table in each if table == default)
+    found.read[SHEET] = next(name for name, table in each if table.first == default.first)
 
 
 def _choose_columns(found: FirstRows, question: Question, tables: Sequence[_Table]) -> bool:
     """Shows the first table whose names do not decide, or else the first. True if it has but one thing to learn."""
-    table = next((table for table in tables if _asks(table, question)), tables[0])
-    _show(found, table, table.path.name)
-    keys, choices = CHAT if question.for_assistant else (TEXT,), table.choices(question)
-    common = set.intersection(*({*map(plain_name, each.choices(question))} for each in tables))
+    table = next((table for table in tables if table.chosen(question.reading({})) is None), tables[0])
+    _show(found, table, table.name)
+    keys, choices = CHAT if question.for_assistant else (TEXT,), table.choices
+    common = set.intersection(*({*map(plain_name, each.choices)} for each in tables))
 
     kept = {key: question.inherited[key] for key in keys if key in question.inherited}
     if question.given.keys() & {TEXT, *CHAT} or not common.issuperset(map(plain_name, kept.values())):
         kept = {}
-    usual, as_text = _columns_read(table, question, kept), question._replace(for_assistant=False)
-    if RESPONSE in usual and len(tables) == 1 and TEXT in _columns_read(table, as_text, {}):
+    usual, as_text = table.shown_as_read(question, kept), question._replace(for_assistant=False).reading({})
+    if RESPONSE in usual and len(tables) == 1 and TEXT in (table.chosen(as_text) or ()):
         kept = usual  # unless they are named, a model with no chat template learns that column of text
     picked = {key: name for key in keys if (name := question.picked.get(key, "")) in choices}
     picked = {key: name for key, name in picked.items() if name != usual.get(key) or plain_name(name) in common}
@@ -156,42 +153,12 @@ def _choose_columns(found: FirstRows, question: Question, tables: Sequence[_Tabl
     if named and SHEET in found.read and len(tables) == 1:  # the same columns may be on another sheet
         found.settings[SHEET] = found.read[SHEET]
     found.settings |= named
-    found.read |= _columns_read(table, question, named)
+    found.read |= table.shown_as_read(question, named)
     found.columns = choices
     if len(taken) < len(picked):
         raise ColumnNeeded("The same column is chosen twice.")
-    holds_messages = any(is_messages(value) for _, record in table.first[:1] for value in record.values())
-    return not picked and (
-        len(table.keys) == len(choices) == 1 or (holds_messages and not found.read.keys() & {TEXT, RESPONSE})
-    )
-
-
-def _asks(table: _Table, question: Question) -> bool:
-    try:
-        next(contents_of(table.first, table.path.name, _reading(question, {})), None)
-    except UserError as error:
-        return isinstance(error, ColumnNeeded)
-    return False
-
-
-def _columns_read(table: _Table, question: Question, named: Named) -> Named:
-    """As far as they are known, and as the table spells them."""
-    reading, file = _reading(question, named), table.path.name
-    found = {key: (question.given | named).get(key) for key in (TEXT, *CHAT)}
-    if not question.for_assistant:
-        with suppress(UserError):
-            next(contents_of(table.first, file, reading), None)
-        found[TEXT] = next(iter(reading.chosen), found[TEXT])
-    else:
-        try:
-            if layout := find_layout(file, [record for _, record in table.first], reading.chat or ChatColumns()):
-                found |= {PROMPT: layout.prompt, RESPONSE: layout.response, SYSTEM: layout.system}
-        except UserError:
-            for key, names in ((PROMPT, PROMPT_NAMES), (RESPONSE, RESPONSE_NAMES)):
-                usual = [name for name in table.keys if plain_name(name) in names and name not in found.values()]
-                found[key] = found[key] or (usual[0] if len(usual) == 1 else None)
-    spellings = {plain_name(name): name for name in table.choices(question)}
-    return {key: spellings[plain_name(name)] for key, name in found.items() if name and plain_name(name) in spellings}
+    holds_messages = table.holds_messages and not found.read.keys() & {TEXT, RESPONSE}
+    return not picked and (len(table.keys) == len(choices) == 1 or holds_messages)
 
 
 def _show(found: FirstRows, table: _Table, name: str) -> None:
@@ -201,16 +168,17 @@ def _show(found: FirstRows, table: _Table, name: str) -> None:
 
     keys = table.keys[:_COLUMNS]
     found.file, found.header = name, list(map(cell, keys))
-    found.rows = [[cell(record.get(key)) for key in keys] for _, record in table.first[:_ROWS]]
+    found.rows = [[cell(record.get(key)) for key in keys] for record in table.records[:_ROWS]]
 
 
 def _count(found: FirstRows, pieces: Iterator[Piece]) -> None:
     length = 0
     for content, ends in pieces:
         if isinstance(content, Conversation) and not length:
-            found.messages = list(map(_shortened, content.messages[:_MESSAGES]))
+            first = content.messages[:_MESSAGES]
+            found.messages = [{key: _short(value) for key, value in message.items()} for message in first]
         elif not length:
-            found.text = _short(content if isinstance(content, str) else " ".join(map(str, content)), _TEXT_LENGTH)
+            found.text = _short(content if isinstance(content, str) else " ".join(map(str, content)))
         elif isinstance(content, Conversation) != bool(found.messages):
             raise UserError("These files mix conversations with plain text. Train on one or the other.")
         found.count, length = found.count + ends, length + len(content)
@@ -219,9 +187,7 @@ def _count(found: FirstRows, pieces: Iterator[Piece]) -> None:
     found.is_counted = True
 
 
-def _shortened(message: Message) -> Message:
-    return {key: _short(value, _TEXT_LENGTH) if isinstance(value, str) else value for key, value in message.items()}
-
-
-def _short(text: str, length: int) -> str:
-    return text[:length].encode(errors="replace").decode() + "…" * (len(text) > length)
+def _short(value: Any, length: int = _TEXT_LENGTH) -> Any:
+    if not isinstance(value, str):
+        return value
+    return value[:length].encode(errors="replace").decode() + "…" * (len(value) > length)

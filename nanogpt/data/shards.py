@@ -12,9 +12,9 @@ import pyarrow.parquet as pq
 import xxhash
 
 from nanogpt.data.readers import Piece
-from nanogpt.data.readers.chat_rows import Row, conversations_of, kind_of
+from nanogpt.data.readers.chat_rows import Row, conversations_of
 from nanogpt.data.readers.columns import ENDS, LOOK_AHEAD, MASK, show_column
-from nanogpt.data.readers.conversations import show_layout
+from nanogpt.data.readers.conversations import kind_of, show_layout
 from nanogpt.data.readers.parquet import (
     decoding_parquet,
     holds_tokens,

@@ -8,19 +8,18 @@ import statistics
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from nanogpt.data.chat.packing import Fitter, pack
 from nanogpt.data.chat.template import ChatTemplate, Rendered
-from nanogpt.data.corpus import WINDOW_BLOCKS, Corpus, ShardBlock, band_blocks, bands, shuffled
+from nanogpt.data.corpus import WINDOW_BLOCKS, Corpus, ShardBlock, T, band_blocks, bands, shuffled
 from nanogpt.data.readers import Piece
-from nanogpt.data.readers.records import LONG_CONVERSATION, Message, conversations_in
+from nanogpt.data.readers.records import LONG_CONVERSATION, conversations_in
 from nanogpt.data.shards import size_of
 from nanogpt.data.source import Source
-from nanogpt.data.stream import Span, measured_tokens, tokenize, training_pieces, without
+from nanogpt.data.stream import Span, measured_tokens, tokenize, without
 from nanogpt.data.tokenizer import LONGEST_PIECE, Tokenizer, Tokens
 from nanogpt.errors import Problem, Remedy, UserError
 
@@ -56,15 +55,14 @@ class DatasetStats:
         self.has_tokens = not isinstance(self.pieces[0].content, str)
         band_share = sum(corpus.shard_sizes[shard] for shard in shards) / sum(corpus.shard_sizes)
         self.scale = sum(sum(corpus.shard(shard).rows) for shard in shards) / band_share / len(self.pieces)
+        self.rows = round(self.scale * len(self.pieces))
         self._is_countable = band_share == 1 and len(self.blocks) <= _COUNTED_BLOCKS
-        usual = (
-            statistics.median_low(size_of(piece.content) for piece in self.pieces) if corpus.source.chat else math.inf
-        )
+        usual = statistics.median_low(size_of(each) for each, _ in self.pieces) if corpus.source.chat else math.inf
         self._outsized = max(_OUTSIZED_BYTES, _OUTSIZED_RATIO * usual)
         self.bytes = round(self.scale * self._weight(self.pieces))
 
     def _weight(self, pieces: Iterable[Piece]) -> int:
-        """In bytes. Little or none of an outsized conversation is used, so it must not sway what is held out."""
+        """In bytes. Little or none of an outsized conversation is used, so it does not count."""
         return sum(size for piece in pieces if (size := size_of(piece.content)) <= self._outsized)
 
     def counted_source(self) -> Source:
@@ -76,9 +74,8 @@ class DatasetStats:
     def hold_out(self, share: float) -> tuple[Span, ...]:
         """Whole documents from each sampled block or, if the documents are too long for that, the tail."""
         target = max(1, min(share * self.bytes, _MAX_VALIDATION_BYTES))
-        part = target / len(self.sample)
-        spans = [_last_documents(block, pieces, part, self._weight) for block, pieces in self.sample.items()]
-        if self._weight(self._held_out_pieces(spans)) < target / 2:
+        spans = [_last_documents(block, pieces, target / len(self.sample)) for block, pieces in self.sample.items()]
+        if total_size(_pieces_in(spans, self.read)) < target / 2:
             return self._tail(target, limit=min(_OVERSHOOT * share, 0.5) * self.bytes)
         return tuple(span for span in spans if span.start < span.stop)
 
@@ -91,7 +88,7 @@ class DatasetStats:
                 enough = enough or tuple(spans.values())
                 if piece.ends:
                     return tuple(spans.values())
-            size += self._weight([piece])
+            size += size_of(piece.content)
             if enough and size > min(limit, _COUNTED_BLOCKS * target):
                 break
             spans[block] = Span(block, row, rows)
@@ -104,42 +101,33 @@ class DatasetStats:
                 for row in reversed(range(len(pieces))):
                     yield block, row, len(pieces), pieces[row]
 
-    def _held_out_pieces(self, spans: Iterable[Span]) -> list[Piece]:
-        return _pieces_in(spans, self.read)
-
     def read(self, block: ShardBlock) -> list[Piece]:
         return self.sample.get(block) or self.corpus.read(block)
 
+    def training_blocks(self, held_out: Sequence[Span], max_bytes: float = math.inf) -> Iterator[list[Piece]]:
+        return up_to(max_bytes, (without(held_out, block, self.read(block)) for block in self.blocks), self._weight)
+
     def training_texts(self, held_out: Sequence[Span], max_bytes: int) -> Iterator[str]:
-        for block in self.blocks:
-            pieces = training_pieces(self.corpus, block, held_out)
-            if self.corpus.source.chat:
-                yield from (
-                    each["content"][:LONGEST_PIECE] for messages in conversations_in(pieces) for each in messages
-                )
-            else:
-                yield from (str(piece.content) for piece in pieces)
-            if (max_bytes := max_bytes - self._weight(pieces)) <= 0:
-                return
+        pieces = itertools.chain.from_iterable(self.training_blocks(held_out, max_bytes))
+        if self.corpus.source.chat:
+            return (each["content"][:LONGEST_PIECE] for messages in conversations_in(pieces) for each in messages)
+        return (str(piece.content) for piece in pieces)
 
     def training_tokens(self, tokenizer: Tokenizer, held_out: Sequence[Span], *, exact: bool) -> int:
         """Tokens in an epoch: counted if all blocks were sampled, or if `exact` and they are few; else estimated."""
         if self.scale == 1 or (exact and self._is_countable):
-            blocks = (training_pieces(self.corpus, block, held_out) for block in self.blocks)
-            return sum(len(tokens) for pieces in blocks for tokens in tokenize(pieces, tokenizer))
+            return sum(len(tokens) for each in self.training_blocks(held_out) for tokens in tokenize(each, tokenizer))
         some = [piece for pieces in self.sample.values() for piece in pieces[: len(pieces) // 8 + 1]]
-        tokens_per_byte = sum(map(len, tokenize(some, tokenizer))) / max(1, _size(some))
-        return round(tokens_per_byte * (self.bytes - _size(self._held_out_pieces(held_out))))
+        tokens_per_byte = sum(map(len, tokenize(some, tokenizer))) / max(1, total_size(some))
+        return round(tokens_per_byte * (self.bytes - total_size(_pieces_in(held_out, self.read))))
 
 
-def _last_documents(
-    block: ShardBlock, pieces: list[Piece], target: float, weight: Callable[[list[Piece]], int]
-) -> Span:
+def _last_documents(block: ShardBlock, pieces: list[Piece], target: float) -> Span:
     """About `target` bytes of them. Never the first, which may have begun in the previous block."""
     edges = [row + 1 for row, piece in enumerate(pieces) if piece.ends] or [0]
     start, size = edges[-1], 0
     for edge in reversed(edges[:-1]):
-        more = weight(pieces[edge:start])
+        more = total_size(pieces[edge:start])
         if size >= target or size + more > _OVERSHOOT * target:
             break
         start, size = edge, size + more
@@ -151,7 +139,15 @@ def _pieces_in(spans: Iterable[Span], read: Callable[[ShardBlock], list[Piece]])
     return [piece for span in sorted(spans) for piece in read(span.block)[span.start : span.stop]]
 
 
-def _size(pieces: Iterable[Piece]) -> int:
+def up_to(limit: float, items: Iterable[T], size: Callable[[T], int]) -> Iterator[T]:
+    """The first items, through the one with which their sizes reach `limit`."""
+    for item in items:
+        yield item
+        if (limit := limit - size(item)) <= 0:
+            return
+
+
+def total_size(pieces: Iterable[Piece]) -> int:
     return sum(size_of(piece.content) for piece in pieces)
 
 
@@ -167,15 +163,11 @@ class ChatStats:
             )
         characters = sum(min(len(piece.content), LONG_CONVERSATION) for piece in pieces)
         count = min(MEASURED, max(1, len(pieces) * _MEASURED_CHARACTERS // characters))
-        self.conversations: list[list[Message]] = []
-        seen = 0
-        for messages in conversations_in(shuffled(pieces, 0)[:count]):
-            self.conversations.append(messages)
-            if (seen := seen + min(len(messages), _MEASURED_TOKENS)) >= _MEASURED_MESSAGES:
-                break
+        drawn = conversations_in(shuffled(pieces, 0)[:count])
+        self.conversations = list(up_to(_MEASURED_MESSAGES, drawn, lambda each: min(len(each), _MEASURED_TOKENS)))
         self.total = round(stats.scale * len(pieces))  # to train on
 
-    @cached_property
+    @functools.cached_property
     def _fitted(self) -> list[tuple[Rendered | None, bool]]:
         return [self.template.render_within(messages, _MEASURED_TOKENS) for messages in self.conversations]
 
@@ -227,46 +219,32 @@ def validation_rows(stats: DatasetStats, share: float, seed: int, *, is_asked: b
 
     A share that the user has asked for is held out of any number of conversations.
     """
-    corpus = stats.corpus
+    corpus, total = stats.corpus, stats.rows
     blocks = sorted(stats.blocks[:_MOST_BLOCKS] if corpus.copy else stats.sample)
     ends = list(itertools.accumulate(corpus.shard(block.shard).rows[block.number] for block in blocks))
-    total = round(stats.scale * len(stats.pieces))
     are_held_out = is_asked or total >= ROWS_TO_SPARE
-    wanted = min(
-        max(1, round(share * total)) if are_held_out else total, MOST_ROWS, ends[-1] // (1 + are_held_out) or 1
-    )
-
-    def drawn() -> Iterator[Span]:
-        edges = np.arange(wanted + 1) * ends[-1] // wanted
-        for row in np.random.default_rng(seed).integers(edges[:-1], edges[1:]).tolist():
-            index = bisect.bisect_right(ends, row)
-            first = row - (ends[index - 1] if index else 0)
-            yield Span(blocks[index], first, first + 1)
-
-    return ValidationRows(tuple(drawn()), are_held_out, total)
+    wanted = max(1, round(share * total)) if are_held_out else total
+    count, spans = min(wanted, MOST_ROWS, ends[-1] // (1 + are_held_out) or 1), []
+    edges = np.arange(count + 1) * ends[-1] // count
+    for row in np.random.default_rng(seed).integers(edges[:-1], edges[1:]).tolist():
+        index = bisect.bisect_right(ends, row)
+        first = row - (ends[index - 1] if index else 0)
+        spans.append(Span(blocks[index], first, first + 1))
+    return ValidationRows(tuple(spans), are_held_out, total)
 
 
 def validation_text(corpus: Corpus, validation: Source | None, rows: Sequence[Span]) -> list[Piece]:
     """Those rows of `corpus`, or the start of a separate validation source."""
     if validation is None:
         return _pieces_in(rows, corpus.read)
-    pieces, size = [], 0
-    for piece in Corpus(validation, corpus.folder).pieces():
-        pieces.append(piece)
-        if (size := size + size_of(piece.content)) > 8 * MAX_VALIDATION_TOKENS:
-            break
-    return pieces
+    pieces = Corpus(validation, corpus.folder).pieces()
+    return list(up_to(8 * MAX_VALIDATION_TOKENS + 1, pieces, lambda piece: size_of(piece.content)))
 
 
 def validation_tokens(pieces: Iterable[Piece], tokenizer: Tokenizer) -> tuple[Tokens, float]:
     """The tokens to validate on, after an end-of-text so that the first has a context, and their bytes per token."""
-    parts, tokens_so_far, bytes_so_far = [], 0, 0
-    for tokens, size in measured_tokens(pieces, tokenizer):
-        parts.append(tokens)
-        tokens_so_far, bytes_so_far = tokens_so_far + len(tokens), bytes_so_far + size
-        if tokens_so_far >= MAX_VALIDATION_TOKENS:
-            break
-    if not bytes_so_far:
+    parts = list(up_to(MAX_VALIDATION_TOKENS, measured_tokens(pieces, tokenizer), lambda part: len(part[0])))
+    if not (size := sum(size for _, size in parts)):
         raise UserError("The validation data has no text in it.")
-    stream = np.concatenate([tokenizer.separator[-1:], *parts])
-    return stream[: MAX_VALIDATION_TOKENS + 1], bytes_so_far / tokens_so_far
+    stream = np.concatenate([tokenizer.separator[-1:], *(tokens for tokens, _ in parts)])
+    return stream[: MAX_VALIDATION_TOKENS + 1], size / (len(stream) - 1)

@@ -19,7 +19,7 @@ from nanogpt.io.hub_client import hub, hub_errors
 
 Tokens = NDArray[Any]  # uint16, or uint32 for a vocabulary over 65,536
 
-FILES = ("tokenizer.json", "tokenizer_config.json")
+FILES = VOCABULARY, CONFIG = "tokenizer.json", "tokenizer_config.json"
 END_OF_TEXT = "<|endoftext|>"
 GPT2_REPO = "openai-community/gpt2"
 GPT2_SIZE = 50_257
@@ -54,21 +54,25 @@ def cut(text: str, limit: int) -> Iterator[str]:
 class Tokenizer:
     def __init__(self, files: Mapping[str, bytes], stop_ids: Iterable[int] = ()) -> None:
         self.files = dict(files)
-        self._config = json.loads(files["tokenizer_config.json"])
-        self._hf = tokenizers.Tokenizer.from_buffer(files["tokenizer.json"])
-        self._hf.no_truncation()
-        self._hf.no_padding()
-        self._hf.encode_special_tokens = True  # "<|endoftext|>" in a document is text
+        self.config = json.loads(files[CONFIG])
+        self._hf = self.new_encoder()
         vocabulary = self._hf.get_vocab()
         self.size: int = max(vocabulary.values()) + 1
         self.dtype = np.uint16 if self.size <= 2**16 else np.uint32
-        self.end_of_text: int = vocabulary[self._config["eos_token"]]
+        self.end_of_text: int = vocabulary[self.config["eos_token"]]
         self.stop_ids = {self.end_of_text, *stop_ids}
-        bos = self._config.get("bos_token")
+        bos = self.config.get("bos_token")
         self.start_of_text: int = vocabulary.get(bos, self.end_of_text) if isinstance(bos, str) else self.end_of_text
         self._bos = [token for token in self._hf.encode("").ids[:1] if self._hf.id_to_token(token) == bos]
         # Between two documents: end-of-text, then BOS for models that need it.
         self.separator = np.array([*dict.fromkeys([self.end_of_text, *self._bos])], self.dtype)
+
+    def new_encoder(self) -> tokenizers.Tokenizer:
+        encoder = tokenizers.Tokenizer.from_buffer(self.files[VOCABULARY])
+        encoder.no_truncation()
+        encoder.no_padding()
+        encoder.encode_special_tokens = True  # "<|endoftext|>" in a document is text
+        return encoder
 
     @property
     def adds_bos(self) -> bool:
@@ -76,14 +80,14 @@ class Tokenizer:
 
     @property
     def chat_template(self) -> str | None:
-        template = self._config.get("chat_template")
+        template = self.config.get("chat_template")
         if isinstance(template, list):  # several, by name
             return next((named["template"] for named in template if named["name"] == "default"), None)
         return template
 
     def with_chat_template(self, source: str) -> Self:
-        config = json.dumps(self._config | {"chat_template": source}, indent=2).encode()
-        return type(self)(self.files | {"tokenizer_config.json": config}, self.stop_ids)
+        config = json.dumps(self.config | {"chat_template": source}, indent=2).encode()
+        return type(self)(self.files | {CONFIG: config}, self.stop_ids)
 
     @classmethod
     def load(cls, folder: Path) -> Self:
@@ -99,10 +103,10 @@ class Tokenizer:
 
     def encode(self, text: str) -> Tokens:
         pieces = list(cut(text, LONGEST_PIECE))
-        if self._config.get(_RANKED):
+        if self.config.get(_RANKED):
             parts = [self._tiktoken.encode_to_numpy(piece, disallowed_special=()) for piece in pieces]
         else:  # documents are cut before white space, so text that starts with it is a later part of one
-            continues = [self._config.get(_SEAMLESS) and (n or piece[:1].isspace()) for n, piece in enumerate(pieces)]
+            continues = [self.config.get(_SEAMLESS) and (n or piece[:1].isspace()) for n, piece in enumerate(pieces)]
             ids = (self.continued_ids(p) if later else self._ids(p) for p, later in zip(pieces, continues, strict=True))
             parts = [np.array(part, np.uint32) for part in ids]
         return np.concatenate(parts).astype(self.dtype, copy=False)
@@ -189,7 +193,7 @@ def hf_tokenizer(name: str, revision: str | None = None) -> Tokenizer:
         tokenizer.add_special_tokens({"eos_token": tokenizer.sep_token or END_OF_TEXT})
     with tempfile.TemporaryDirectory() as folder:
         tokenizer.save_pretrained(folder, save_jinja_files=False)  # the chat template goes in tokenizer_config.json
-        if not (Path(folder) / FILES[0]).exists():
+        if not (Path(folder) / VOCABULARY).exists():
             raise UserError(f"The tokenizer of {name} has no tokenizer.json form. Choose another.")
         return Tokenizer.load(Path(folder))
 
@@ -207,6 +211,4 @@ def _byte_level(model: models.Model, *, ranked: bool) -> Tokenizer:
         "model_input_names": ["input_ids", "attention_mask"],
         _RANKED: ranked,
     }
-    return Tokenizer(
-        dict(zip(FILES, (tokenizer.to_str().encode(), json.dumps(config, indent=2).encode()), strict=True))
-    )
+    return Tokenizer({VOCABULARY: tokenizer.to_str().encode(), CONFIG: json.dumps(config, indent=2).encode()})

@@ -12,8 +12,8 @@ import yaml
 from huggingface_hub import metadata_load
 
 from nanogpt.config.settings import REPO_ID, Settings
-from nanogpt.data.chat.prompts import CONFIG as TOKENIZER_CONFIG
 from nanogpt.data.source import HUB_PREFIX
+from nanogpt.data.tokenizer import CONFIG as TOKENIZER_CONFIG
 from nanogpt.data.tokenizer import Tokenizer, hf_tokenizer
 from nanogpt.errors import Unreachable, UserError
 from nanogpt.hub import catalog

@@ -12,10 +12,10 @@ from pathlib import Path
 
 from pydantic_core import from_json
 
-from nanogpt.data.chat.prompts import CONFIG, with_system_prompt
+from nanogpt.data.chat.prompts import with_system_prompt
 from nanogpt.data.source import digest
 from nanogpt.data.tasks import Task
-from nanogpt.data.tokenizer import Tokenizer
+from nanogpt.data.tokenizer import CONFIG, Tokenizer
 from nanogpt.errors import Remedy, UserError
 from nanogpt.io.files import atomic_write
 from nanogpt.model.spec import ADAPTER_CONFIG, ADAPTER_WEIGHTS, FILES, SPECS, WEIGHTS, spec_for

@@ -15,7 +15,7 @@ from nanogpt.data.chat.template import ChatTemplate
 from nanogpt.data.description import chat_preview
 from nanogpt.data.readers import ReadOptions, excel, read_records
 from nanogpt.data.readers.records import conversations_in
-from nanogpt.data.split import ChatStats, DatasetStats, validation_text
+from nanogpt.data.split import ChatStats, DatasetStats, validation_rows, validation_text
 from nanogpt.data.tokenizer import Tokenizer, byte_tokenizer
 from nanogpt.errors import UserError
 from nanogpt.evaluate.inference import newest_turns
@@ -49,7 +49,7 @@ def test_a_huge_conversation_is_named_and_counted_and_the_others_train(tmp_path,
     said, template = [], CountingTemplate()
     path = saved(tmp_path, ".jsonl", [{"messages": each} for each in (*GOOD[:place], huge, *GOOD[place:])])
     stats = DatasetStats(resolved(path, tmp_path, said.append), 0)
-    held_out = stats.hold_out(0.05)
+    held_out = validation_rows(stats, 0.05, 0, is_asked=True).rows
     training, fitter = ChatStats(stats, held_out, template), Fitter(template, 257)
     validation = list(conversations_in(validation_text(stats.corpus, None, held_out)))
     assert any(f"line {place + 1}" in notice for notice in said)

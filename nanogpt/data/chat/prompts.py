@@ -14,13 +14,11 @@ from nanogpt.data.chat import thoughts
 from nanogpt.data.chat.template import ChatTemplate
 from nanogpt.data.chat.turns import common_start
 from nanogpt.data.readers.records import Message
-from nanogpt.data.tokenizer import Tokenizer
+from nanogpt.data.tokenizer import CONFIG, VOCABULARY, Tokenizer
 
 _START = "{% set nanogpt_text %}\n"
 _END = "{% endset %}{% if add_generation_prompt and nanogpt_text.endswith("
 _ADDED = re.compile(f"{re.escape(_START)}|{re.escape(_END)}.*", re.DOTALL)
-
-CONFIG = "tokenizer_config.json"
 
 TURN_TOKENS = ("<|im_start|>", "<|im_end|>")
 PLAIN_TEMPLATE = (
@@ -31,15 +29,11 @@ PLAIN_TEMPLATE = (
 
 def with_plain_template(tokenizer: Tokenizer) -> Tokenizer:
     """For a model that has no template. It gains the turn tokens that it lacks, and stops at the end of a turn."""
-    encoder = tokenizers.Tokenizer.from_buffer(tokenizer.files["tokenizer.json"])
+    encoder = tokenizers.Tokenizer.from_buffer(tokenizer.files[VOCABULARY])
     encoder.add_special_tokens(list(TURN_TOKENS))
     bos = "{{ bos_token }}" if tokenizer.adds_bos else ""
-    config = json.loads(tokenizer.files["tokenizer_config.json"])
-    config |= {"chat_template": bos + PLAIN_TEMPLATE, "split_special_tokens": False}
-    files = {
-        "tokenizer.json": encoder.to_str().encode(),
-        "tokenizer_config.json": json.dumps(config, indent=2).encode(),
-    }
+    config = tokenizer.config | {"chat_template": bos + PLAIN_TEMPLATE, "split_special_tokens": False}
+    files = {VOCABULARY: encoder.to_str().encode(), CONFIG: json.dumps(config, indent=2).encode()}
     return Tokenizer(files, tokenizer.stop_ids | {encoder.get_vocab()[TURN_TOKENS[1]]})
 
 

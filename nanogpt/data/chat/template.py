@@ -6,7 +6,6 @@ markers' places in the result say where the messages went.
 
 import functools
 import itertools
-import json
 import re
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
@@ -53,19 +52,13 @@ class ChatTemplate:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         if tokenizer.chat_template is None:
-            raise UserError(
-                "This model has no chat template. Train it on conversations first, or let it continue a text."
-            )
-        self.tokenizer = tokenizer
-        config = json.loads(tokenizer.files["tokenizer_config.json"])
+            raise UserError("This model has no chat template, so it only continues text. Train it on conversations.")
+        self.tokenizer, config = tokenizer, tokenizer.config
         tokens = {key: value for key, value in config.items() if key.endswith("_token") and value}
         self._template = Template(tokenizer.chat_template, tokens | {"strftime_now": strftime_now})
 
         # The encoder reads special tokens as plain text. Those that the template wrote are first replaced by aliases.
-        self._encoder = tokenizers.Tokenizer.from_buffer(tokenizer.files["tokenizer.json"])
-        self._encoder.no_truncation()
-        self._encoder.no_padding()
-        self._encoder.encode_special_tokens = True
+        self._encoder = tokenizer.new_encoder()
         special = {id: token for id, token in self._encoder.get_added_tokens_decoder().items() if token.special}
         self._aliases = {token.content: f"{ALIAS}{id}{ALIAS}" for id, token in special.items()}
         self._encoder.add_tokens(
@@ -175,8 +168,7 @@ class ChatTemplate:
             prompt = self._text(messages[:-1], add_generation_prompt=True)
             marked = self._with_whole_answer(marked, prompt, messages[-1])
         markers = [match.start() for match in _DROPPED.finditer(marked)]
-        found = self._answer_spans(marked)
-        spans = [(start - bisect_left(markers, start), end - bisect_left(markers, end)) for start, end in found]
+        spans = [(a - bisect_left(markers, a), b - bisect_left(markers, b)) for a, b in self._answer_spans(marked)]
         text, prompt = _plain(marked), _plain(prompt)
         if spans and prompt and text.startswith(prompt) and (self.keeps_unlabelled or spans[-1][1] > len(prompt)):
             spans[-1] = (len(prompt), spans[-1][1])  # exact, even if the generation prompt depends on the messages
@@ -249,10 +241,8 @@ def most_characters(max_tokens: int) -> int:
 def within_reach(messages: Sequence[Message], max_tokens: int) -> Sequence[Message]:
     """The first messages, less those that plainly cannot fit, and so need not be tokenized to tell."""
     first = messages[: max_tokens // 2]  # each takes a token for its text, and one for its role or its end
-    sizes = list(
-        itertools.accumulate(len(each["content"]) + len(each.get("reasoning_content") or "") for each in first)
-    )
-    return first[: bisect_left(sizes, most_characters(max_tokens))]
+    sizes = itertools.accumulate(len(each["content"]) + len(each.get("reasoning_content") or "") for each in first)
+    return first[: bisect_left(list(sizes), most_characters(max_tokens))]
 
 
 def is_target(message: Message) -> bool:

@@ -1,43 +1,14 @@
 """Reads each record as a conversation, with all that its answer depends on, and says what is left out."""
 
-import functools
 import json
-import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from nanogpt.data.readers.columns import ROW_NAMES, check_text, listed, plain_name
-from nanogpt.data.readers.conversations import (
-    CHOSEN_NAMES,
-    PROMPT_NAMES,
-    RARER_PROMPT_NAMES,
-    RARER_RESPONSE_NAMES,
-    RESPONSE_NAMES,
-    ChatColumnsNeeded,
-    is_class,
-)
-from nanogpt.data.readers.messages import (
-    MARK_NAMES,
-    THOUGHT_NAMES,
-    is_blank,
-    marks_as_bad,
-    messages_in,
-    parsed,
-    spelled_messages,
-    text_of,
-    turns_of,
-    usual_name,
-)
-from nanogpt.data.readers.multiple_choice import (
-    CHOICE_NAME,
-    CHOICES_NAME,
-    choice_columns,
-    choices_of,
-    is_shown,
-    labelled_answer,
-    shown,
-)
+from nanogpt.data.readers.columns import ROW_NAMES, check_text, is_blank, listed, plain_name, usual_name
+from nanogpt.data.readers.conversations import ChatColumnsNeeded, is_class, kind_of
+from nanogpt.data.readers.messages import marks_as_bad, messages_in, parsed, spelled_messages, text_of, turns_of
+from nanogpt.data.readers.multiple_choice import add_choices
 from nanogpt.data.readers.records import (
     LONG_CONVERSATION,
     Conversation,
@@ -51,28 +22,7 @@ from nanogpt.data.readers.records import (
 )
 from nanogpt.errors import Remedy, UserError
 
-_PROMPTS = (*PROMPT_NAMES, *RARER_PROMPT_NAMES)
-_RESPONSES = (*RESPONSE_NAMES, *RARER_RESPONSE_NAMES)
-_KINDS = {  # of the columns beside the prompt and the response, by their names
-    "system": r"system(_prompt|_message|_instruction)?",
-    "history": r"((chat|conversation|dialog|dialogue|message)_)?history|previous_(turns|messages)",
-    "input": r"inputs?",
-    "context": r"((retrieved_)?(context|passage|paragraph|document|article)s?|story|background)(_text|_?\(?\d+\)?)?",
-    "text": r"text|content|body",
-    "choices": f"{CHOICES_NAME.pattern}|{CHOICE_NAME.pattern}",
-    "thought": "|".join(THOUGHT_NAMES),
-    "mark": "|".join((*MARK_NAMES, "rejected_.*", ".*_rejected")),
-    "media": r"(image|img|picture|photo|audio|video)s?(_(url|path|file|name)s?|_?\d+)?",
-    "chosen": "|".join(CHOSEN_NAMES),
-    "response": "|".join(_RESPONSES),
-    "prompt": "|".join(_PROMPTS),
-}
 _BAD, _EMPTY = "whose answer is marked as bad", "with no prompt or no response"
-
-
-@functools.lru_cache(maxsize=1024)
-def kind_of(column: str) -> str | None:
-    return next((kind for kind, names in _KINDS.items() if re.fullmatch(names, usual_name(column))), None)
 
 
 def conversations_of(records: Iterable[Located], layout: Layout, file: str, reading: ReadOptions) -> Iterator[Piece]:
@@ -137,7 +87,7 @@ class Row:
         turns = self._pair(prompt, response) if layout.response else self._listed(prompt)
         if any(turn["role"] == "user" for turn in turns):
             self._add_context(turns, is_list=not layout.response or len(turns) > 2 or bool(spelled_messages(prompt)))
-            self._add_choices(turns)
+            add_choices(turns, self.left, layout.first_choice, self._where)
         self._add_system(turns, system)
         if turns and turns[-1]["role"] == "assistant" and "reasoning_content" not in turns[-1]:
             thoughts = self._take("thought", lambda value: isinstance(value, str))
@@ -208,15 +158,6 @@ class Row:
                 start = int(turns[0]["role"] == "system")
                 turns[start:start] = found
 
-    def _add_choices(self, turns: list[Message]) -> None:
-        choices = choices_of({key: self.left.pop(key) for key in choice_columns(self.left)}, self._where)
-        prompt = next(turn for turn in reversed(turns) if turn["role"] == "user")
-        if not choices or not prompt["content"].strip() or turns[-1]["role"] != "assistant":
-            return
-        if not is_shown(choices, prompt["content"]):
-            prompt["content"] += f"\n\n{shown(choices)}"
-        turns[-1]["content"] = labelled_answer(turns[-1]["content"], choices, self._layout.first_choice, self._where)
-
     def _add_system(self, turns: list[Message], named: Any) -> None:
         turns[:] = [turn for turn in turns if turn["role"] != "system" or turn["content"].strip()]
         if turns and turns[0]["role"] != "system":
@@ -275,9 +216,9 @@ def _earlier_turns(value: Any, where: str) -> list[Message] | None:
         return messages_in(spelled, where)
     if not isinstance(items, list):
         return None
-    sides = ((*_PROMPTS, "input"), _RESPONSES)
+    sides = (("prompt", "input"), ("response", "chosen"))
     pairs = [
-        [text for names in sides for key, text in item.items() if usual_name(key) in names]
+        [text for kinds in sides for key, text in item.items() if kind_of(key) in kinds]
         if isinstance(item, dict)
         else item
         for item in items

@@ -1,5 +1,6 @@
 """Chooses the column that holds the text, in the same way for every format, and reads it."""
 
+import functools
 import itertools
 import re
 import reprlib
@@ -42,6 +43,18 @@ class ColumnNeeded(UserError):
 
 def plain_name(name: str) -> str:
     return name.strip("\ufeff \t\xa0").casefold()
+
+
+@functools.lru_cache(maxsize=1024)
+def usual_name(name: str) -> str:
+    """`System prompt` as `system_prompt`."""
+    return re.sub(r"[\s-]+", "_", plain_name(name))
+
+
+def is_blank(value: Any) -> bool:
+    if isinstance(value, str | list | dict):
+        return not (value.strip() if isinstance(value, str) else value)
+    return value is None or value != value  # NaN is how pandas writes a missing value
 
 
 def listed(columns: Sequence[str]) -> str:

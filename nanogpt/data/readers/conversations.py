@@ -1,13 +1,22 @@
 """Finds the columns that hold a file's conversations: a list of messages, or a prompt and its response."""
 
+import functools
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from nanogpt.data.readers.columns import LOOK_AHEAD, ROW_NAMES, TOKEN_NAMES, ColumnNeeded, choose_column, plain_name
-from nanogpt.data.readers.messages import has_answer, is_messages, usual_name
-from nanogpt.data.readers.multiple_choice import choices_of, first_position
+from nanogpt.data.readers.columns import (
+    LOOK_AHEAD,
+    ROW_NAMES,
+    TOKEN_NAMES,
+    ColumnNeeded,
+    choose_column,
+    plain_name,
+    usual_name,
+)
+from nanogpt.data.readers.messages import MARK_NAMES, THOUGHT_NAMES, has_answer, is_messages
+from nanogpt.data.readers.multiple_choice import CHOICE_NAME, CHOICES_NAME, choices_of, first_position
 from nanogpt.data.readers.records import UNNAMED, ChatColumns, Layout, Located, ReadOptions, Record
 from nanogpt.errors import Problem, Remedy, UserError
 
@@ -34,9 +43,29 @@ _CRAWL_NAMES = (  # what FineWeb, C4 and Wikipedia say of a page
     *("language", "language_score", "token_count", "score", "int_score"),
 )
 
+_KINDS = {  # of the columns beside the prompt and the response, by their names
+    "system": r"system(_prompt|_message|_instruction)?",
+    "history": r"((chat|conversation|dialog|dialogue|message)_)?history|previous_(turns|messages)",
+    "input": r"inputs?",
+    "context": r"((retrieved_)?(context|passage|paragraph|document|article)s?|story|background)(_text|_?\(?\d+\)?)?",
+    "text": r"text|content|body",
+    "choices": f"{CHOICES_NAME.pattern}|{CHOICE_NAME.pattern}",
+    "thought": "|".join(THOUGHT_NAMES),
+    "mark": "|".join((*MARK_NAMES, "rejected_.*", ".*_rejected")),
+    "media": r"(image|img|picture|photo|audio|video)s?(_(url|path|file|name)s?|_?\d+)?",
+    "chosen": "|".join(CHOSEN_NAMES),
+    "response": "|".join((*RESPONSE_NAMES, *RARER_RESPONSE_NAMES)),
+    "prompt": "|".join((*PROMPT_NAMES, *RARER_PROMPT_NAMES)),
+}
+
 
 class ChatColumnsNeeded(ColumnNeeded):
     way_out = "Set $prompt_column and $response_column, from: $choices. To learn one as plain text, set $text_column."
+
+
+@functools.lru_cache(maxsize=1024)
+def kind_of(column: str) -> str | None:
+    return next((kind for kind, names in _KINDS.items() if re.fullmatch(names, usual_name(column))), None)
 
 
 def names_a_pair(columns: Iterable[str]) -> bool:

@@ -1,14 +1,13 @@
 """Reads one value of a record as text or as messages, in the forms that tools write them."""
 
 import ast
-import functools
 import json
 import re
 import reprlib
 from contextlib import suppress
 from typing import Any
 
-from nanogpt.data.readers.columns import plain_name
+from nanogpt.data.readers.columns import is_blank, plain_name, usual_name
 from nanogpt.data.readers.records import Message
 from nanogpt.errors import UserError
 
@@ -32,18 +31,6 @@ _YES = re.compile(r"true|wahr|vrai|verdadero|yes|x|1(\.0)?")
 _TEXT_TYPES = (None, "text", "input_text", "output_text")
 _STRING = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _NUMPY = re.compile(rf"({_STRING}|\}}|\]|\d)(\s+(?=['\"{{\[\d]))?|array\(|(,\s*dtype=[^)]*)?\)")
-
-
-@functools.lru_cache(maxsize=1024)
-def usual_name(name: str) -> str:
-    """`System prompt` as `system_prompt`."""
-    return re.sub(r"[\s-]+", "_", plain_name(name))
-
-
-def is_blank(value: Any) -> bool:
-    if isinstance(value, str | list | dict):
-        return not (value.strip() if isinstance(value, str) else value)
-    return value is None or value != value  # NaN is how pandas writes a missing value
 
 
 def marks_as_bad(name: str, value: Any) -> bool:

@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from nanogpt.data.readers.messages import is_blank, parsed, text_of, usual_name
-from nanogpt.data.readers.records import Record
+from nanogpt.data.readers.columns import is_blank, usual_name
+from nanogpt.data.readers.messages import parsed, text_of
+from nanogpt.data.readers.records import Message, Record
 from nanogpt.errors import UserError
 
 CHOICES_NAME = re.compile(r"(answer_)?(choices|options)|candidates|endings")
@@ -14,7 +15,7 @@ CHOICE_NAME = re.compile(r"(?:(?:option|choice)_?(?=.$)|(?:op|answer_)?(?=[a-e]$
 Choices = dict[str, str]  # by their letters or numbers
 
 
-def choice_columns(record: Record) -> list[str]:
+def _choice_columns(record: Record) -> list[str]:
     """Those that hold its choices as a list, or one each."""
     lists = [key for key in record if CHOICES_NAME.fullmatch(usual_name(key))]
     single = [key for key in record if CHOICE_NAME.fullmatch(usual_name(key))]
@@ -23,12 +24,9 @@ def choice_columns(record: Record) -> list[str]:
 
 def choices_of(record: Record, where: str) -> Choices:
     """Choices that were typed as one text have no label."""
-    columns = choice_columns(record)
-    value = (
-        parsed(record[columns[0]])
-        if len(columns) == 1
-        else {usual_name(key)[-1].upper(): record[key] for key in columns}
-    )
+    columns = _choice_columns(record)
+    by_letter = {usual_name(key)[-1].upper(): record[key] for key in columns}
+    value = parsed(record[columns[0]]) if len(columns) == 1 else by_letter
     if isinstance(value, dict) and isinstance(texts := value.get("text"), list):  # as in ARC
         value = dict(zip(labels, texts, strict=False)) if (labels := value.get("label")) else texts
     elif isinstance(value, list) and all(isinstance(item, dict) and "text" in item for item in value):
@@ -43,17 +41,18 @@ def _letter(index: int) -> str:
     return (_letter(index // 26 - 1) if index >= 26 else "") + chr(ord("A") + index % 26)
 
 
-def shown(choices: Choices) -> str:
-    """One a line, each after its label unless it already begins with it."""
-    has_labels = all(
-        not label or re.match(rf"\(?{re.escape(label)}[.):]", text, re.I) for label, text in choices.items()
-    )
-    return "\n".join(text if has_labels else f"{label}. {text}" for label, text in choices.items())
-
-
-def is_shown(choices: Choices, prompt: str) -> bool:
-    """Whether the prompt already lists them."""
-    return all(re.search(rf"\b{re.escape(label)}[.):]+ *{re.escape(text)}", prompt) for label, text in choices.items())
+def add_choices(turns: list[Message], record: Record, first: int | None, where: str) -> None:
+    """Takes them out of `record`, and lists them in the last prompt unless it does so already."""
+    choices = choices_of({key: record.pop(key) for key in _choice_columns(record)}, where)
+    prompt = next(turn for turn in reversed(turns) if turn["role"] == "user")
+    if not choices or not prompt["content"].strip() or turns[-1]["role"] != "assistant":
+        return
+    escaped = [(re.escape(label), text) for label, text in choices.items()]
+    if not all(re.search(rf"\b{label}[.):]+ *{re.escape(text)}", prompt["content"]) for label, text in escaped):
+        has_labels = all(not label or re.match(rf"\(?{label}[.):]", text, re.I) for label, text in escaped)
+        lines = (text if has_labels else f"{label}. {text}" for label, text in choices.items())
+        prompt["content"] += "\n\n" + "\n".join(lines)
+    turns[-1]["content"] = _labelled_answer(turns[-1]["content"], choices, first, where)
 
 
 def _number(answer: Any) -> int | None:
@@ -78,7 +77,7 @@ def first_position(questions: Iterable[tuple[Any, Choices]]) -> int | None:
     return None if from_0 == from_1 else int(from_1)
 
 
-def labelled_answer(answer: str, choices: Choices, first: int | None, where: str) -> str:
+def _labelled_answer(answer: str, choices: Choices, first: int | None, where: str) -> str:
     """A position becomes the label that the prompt shows."""
     if first is not None and (number := _number(answer)) is not None and 0 <= number - first < len(choices):
         return list(choices)[number - first] or answer

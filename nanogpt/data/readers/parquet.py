@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from nanogpt.data.readers.chat_rows import kind_of
 from nanogpt.data.readers.columns import LOOK_AHEAD, MASK, choose_column, plain_name
+from nanogpt.data.readers.conversations import kind_of
 from nanogpt.data.readers.records import Located, ReadOptions, Record, Rules
 from nanogpt.errors import UserError
 from nanogpt.io.unpacking import check_repeats
