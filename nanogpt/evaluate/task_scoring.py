@@ -15,7 +15,6 @@ from nanogpt.data.tokenizer import GPT2_REPO
 from nanogpt.errors import UserError, require
 from nanogpt.evaluate.inference import Model
 from nanogpt.evaluate.tasks import TASKS, Items, load_items, parse
-from nanogpt.export import card
 from nanogpt.hub import mirror
 from nanogpt.io.files import atomic_write
 from nanogpt.io.text_files import Notify
@@ -101,7 +100,7 @@ def keep(run: RunFolder, record: Record, measured: Scores, step: int, notify: No
     repo, seen = record.settings.hub, run.live.hub.read()
     if repo and seen and seen.repo == repo and mirror.has_token() and not lock.holder(run):
         try:
-            mirror.push(run, repo, card.write)
+            mirror.push(run, repo)
         except UserError as error:
             notify(error.problem.after(f"The scores are saved in the run, and will reach {repo} with its next push."))
     return new

@@ -13,7 +13,6 @@ from nanogpt.config.settings import REPO_ID
 from nanogpt.data.source import Source
 from nanogpt.export.card_edits import ROW, Parts, merge_metadata, merge_text, render, split_front_matter
 from nanogpt.export.chart import line_chart
-from nanogpt.hub.repos import RUN_TAG
 from nanogpt.model.adapter import Base, read_adapter
 from nanogpt.model.spec import spec_for
 from nanogpt.store import checkpoint, scores, stages
@@ -24,6 +23,8 @@ from nanogpt.store.scores import Scores
 
 Samples = list[tuple[int, str]]
 
+RUN_TAG = "nanogpt-run"  # a restarted Space finds its owner's runs by it
+INPUTS = ("README.md", "results.json", scores.FILE)  # a repo's next card is made from these files of its last
 _PROMPT, _QUESTION = "Once upon a time", "Hello! What can you do?"
 _SYSTEM_PROMPT_NOTE = (
     "It was trained with a system prompt, and answers best with that as the first message. The template in this repo "

@@ -1,4 +1,4 @@
-"""A repo's earlier commits: squashed to bound storage, and to be rid of private files that they hold."""
+"""A model repo's earlier commits: squashed to bound storage, and to be rid of private files that they hold."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -10,7 +10,7 @@ from nanogpt.data.source import FrozenModel
 from nanogpt.errors import Problem, Remedy, UserError
 from nanogpt.hub import repos
 from nanogpt.hub.remote import Remote, hub_runs
-from nanogpt.hub.repos import SQUASH_MARK, Repo
+from nanogpt.hub.repos import SQUASH_MARK
 from nanogpt.store import checkpoint, inventory, privacy
 from nanogpt.store.record import Record
 from nanogpt.store.run import RunFolder
@@ -31,7 +31,8 @@ class Exposure(FrozenModel):
 def held_by(record: Record) -> tuple[str, ...]:
     """What a model repo holds of a run whose private files are not kept apart."""
     record = record.replace(settings=record.settings.model_copy(update={"share_data": False}))
-    data = [part.title for part in inventory.data_parts(record) if part.is_private and _has_own_data(record)]
+    is_ours = all(source.is_sample or source.name == FINEWEB_EDU for source in record.data.sources)
+    data = [part.title for part in inventory.data_parts(record) if part.is_private and not is_ours]
     samples = ["samples"] * (not privacy.has_public_samples(record))
     paths = ["file names"] * bool(privacy.redact(record)[1])
     return (*dict.fromkeys(data), *samples, *paths, "log")
@@ -47,11 +48,6 @@ def exposure(remote: Remote, record: Record) -> Exposure | None:
     with suppress(ValidationError):
         return Exposure.model_validate_json(remote.private.read(FILE) if remote.private else b"")
     return None
-
-
-def write(exposed: Exposure, folder: Path) -> inventory.Files:
-    (folder / FILE).write_text(exposed.model_dump_json())
-    return inventory.named(folder, [FILE])
 
 
 def unasked_exposure(remote: Remote) -> Problem | None:
@@ -88,30 +84,13 @@ def tidy(run: RunFolder, remote: Remote, exposed: Exposure | None, message: str)
     return exposed.warning(model.id, way_out) if exposed else None
 
 
-def squash_private(private: Repo, message: str) -> None:
-    with suppress(UserError):  # the next commit tries again
-        if len(private.commits()) > repos.MAX_COMMITS:
-            private.squash(message)
-
-
 def runs_that_pin(repo: str, home: Path) -> list[str]:
     """Adapters, on this disk or in the account's repos, whose only copy of their base is a commit of `repo`."""
-    here = {run.name: current.record for run in checkpoint.local_runs(home) if (current := _latest(run))}
-    there = {name: each.record for name, each in hub_runs().items() if isinstance(each, Remote) and each.record}
-    return [
-        name
-        for name, record in (here | there).items()
-        if record.settings.lora_rank
-        and not record.base_digest
-        and str(record.settings.init_from).lower() == repo.lower()
-    ]
-
-
-def _latest(run: RunFolder) -> checkpoint.Checkpoint | None:
-    with suppress(UserError):
-        return checkpoint.latest(run)
-    return None
-
-
-def _has_own_data(record: Record) -> bool:
-    return not all(source.is_sample or source.name == FINEWEB_EDU for source in record.data.sources)
+    here = {}
+    for run in checkpoint.local_runs(home):
+        with suppress(UserError):
+            here[run.name] = checkpoint.latest(run)
+    there = {name: each.last for name, each in hub_runs().items() if isinstance(each, Remote)}
+    records = {name: last.record for name, last in (here | there).items() if last}
+    pinned = {name: each.settings for name, each in records.items() if each.settings.lora_rank and not each.base_digest}
+    return [name for name, settings in pinned.items() if str(settings.init_from).lower() == repo.lower()]

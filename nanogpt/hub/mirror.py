@@ -1,24 +1,31 @@
-"""Pushes new checkpoints to the Hub from a background thread, so that an outage never stops training."""
+"""Pushes a run's newest checkpoint to the Hub. A Start does so from a thread, so that no outage stops training."""
 
+import re
 import threading
+import time
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from huggingface_hub import get_token
 from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, stop_after_delay, wait_chain, wait_fixed
 
 from nanogpt.errors import Unreachable, UserError, explain
-from nanogpt.hub import history
-from nanogpt.hub import push as pushing
-from nanogpt.hub.choice import Diverged, require_not_behind
-from nanogpt.hub.push import CardWriter
-from nanogpt.hub.remote import Remote, account, peek
-from nanogpt.store import lock
+from nanogpt.export import card
+from nanogpt.hub import history, last_start
+from nanogpt.hub.choice import Choice, Diverged, choose, require_not_behind
+from nanogpt.hub.pull import fetch_parts
+from nanogpt.hub.remote import Remote, account, ensure_model_repo, ensure_private_repo, inspect, peek
+from nanogpt.hub.repos import SQUASH_MARK, SQUASH_NOTE, Repo
+from nanogpt.store import checkpoint, inventory, lock, metrics, privacy, scores, stages
+from nanogpt.store.checkpoint import ALL_FILES, Checkpoint
+from nanogpt.store.inventory import Files, Part, named
 from nanogpt.store.live import Activity, HubStatus
 from nanogpt.store.record import Record
 from nanogpt.store.run import RunFolder
 
 PUSH_INTERVAL = 60.0  # seconds; the Hub allows only a few hundred commits an hour
+NOTES_INTERVAL = 600.0  # seconds between two commits of the log and the samples alone, while a Start goes on
 RETRY_WAITS = (1, 2, 4, 8, 15, 30, 60)  # seconds; the last repeats
 LAST_ATTEMPTS = 5  # once training has ended, or as many as begin within
 LAST_SECONDS = 30.0
@@ -49,21 +56,106 @@ def note_seen(run: RunFolder, remote: Remote) -> None:
             update_status(run, repo, is_outdated=True)
 
 
-def push(run: RunFolder, repo: str, write_card: CardWriter, ending: Activity | None = None) -> None:
-    """One attempt, whose outcome goes into the live status."""
-    is_last = bool(ending) or not lock.holder(run)
+def push(run: RunFolder, repo: str, ending: Activity | None = None) -> None:
+    """One attempt, whose outcome goes into the live status. `ending` is how the Start ends, if this is its last.
+
+    Lineages are compared first, so a retry is safe after a commit that timed out but landed.
+    """
+    settled = {"owes_push": False} if ending or not lock.holder(run) else {}
     try:
-        pushed = pushing.push(run, repo, write_card, ending)
+        with checkpoint.snapshot(run) as newest:
+            record = newest.record
+            remote = inspect(repo, record) or ensure_model_repo(run, repo, None)
+            require_not_behind(repo, record, remote.record)
+            remote = ensure_private_repo(remote, newest)
+            exposed = history.exposure(remote, record)
+            _upload(run, newest, remote, exposed, ending)
+        warning = history.tidy(run, remote, exposed, f"Step {record.step:,}")
     except Exception as error:
         update_status(run, repo, problem=explain(error), diverged=isinstance(error, Diverged))
         raise
-    settled = {"problem": None, "diverged": False, "is_outdated": False} | ({"owes_push": False} if is_last else {})
-    update_status(run, repo, **pushed._asdict(), **settled)
+    settled |= {"is_public": not remote.model.is_private, "diverged": False, "is_outdated": False}
+    update_status(run, repo, step=record.step, exposure=warning, problem=None, **settled)
+
+
+def _upload(
+    run: RunFolder, snapshot: Checkpoint, remote: Remote, exposed: history.Exposure | None, ending: Activity | None
+) -> None:
+    """Whatever the Hub lacks: to the private repo first, and then in the commit that makes it the run."""
+    record, folder, model, parts = snapshot.record, snapshot.folder, remote.model, inventory.parts(snapshot)
+    model.download(card.INPUTS, folder)
+    results = inventory.add_results(run, snapshot)
+    public, withheld = privacy.divide(snapshot)
+    riders = named(folder, card.write(folder, run.name, public.record, remote.record))  # no reason for a commit
+    if sum(1 for _ in metrics.rows_after(folder / metrics.FILE, 0)) < record.step:
+        riders[metrics.FILE] = results.pop(metrics.FILE)  # it has gaps
+    changed = _differing(model, named(folder, public.files) | results)
+    changed |= _parts_to_send(run, snapshot, remote, model, [part for part in parts if not part.is_private])
+    stale = _stale(model, public, parts)
+    is_whole = not (changed or stale) and model.files.keys() >= riders.keys()
+
+    if private := remote.private:
+        files = _parts_to_send(run, snapshot, remote, private, [part for part in parts if part.is_private])
+        notes = _private_notes(run, record, private, withheld, ending, has_news=bool(files) or not is_whole)
+        if exposed and exposed.commit == model.head:  # the commit below removes the evidence from the head
+            notes[history.FILE] = exposed.model_dump_json().encode()
+        remote.commit_private({**files, **notes}, f"Step {record.progress}")
+    if not is_whole:
+        status = run.live.hub.read()
+        is_ours = remote.record is None and status and status.created and status.repo == model.id
+        mark = {SQUASH_MARK: SQUASH_NOTE} if is_ours else {}
+        is_ahead = choose(record, remote.record) is Choice.PUSH
+        reason = "" if is_ahead else ", scored" if changed.keys() == {scores.FILE} else ", repaired"
+        model.commit({**changed, **riders, **mark}, stale, f"Step {record.progress}{reason}")
+
+
+def _differing(repo: Repo, files: Files) -> Files:
+    return {name: path for name, path in files.items() if not repo.holds(name, path)}
+
+
+def _parts_to_send(run: RunFolder, snapshot: Checkpoint, remote: Remote, repo: Repo, parts: list[Part]) -> Files:
+    """One that this disk has lost may still be in the other repo, as after a change of `share_data`."""
+    files: Files = {}
+    for part in parts:
+        is_there = bool(part.among(repo.files))
+        if _differing(repo, part.files_in(run.folder)) or not is_there:
+            if not fetch_parts(run, [part], [] if is_there else remote.repos):
+                files |= part.files_in(run.folder)
+            elif part.is_needed and not is_there:
+                raise UserError(
+                    f"The run's {part.title} is missing or damaged, here and on the Hub. Restore {part.name}."
+                )
+        if is_there or part.name in files:
+            files |= part.companions_in(snapshot)
+    return _differing(repo, files)
+
+
+def _stale(model: Repo, public: Checkpoint, parts: list[Part]) -> list[str]:
+    """Our own files in the model repo that the run no longer has, or that are private."""
+    kept = {*public.files, *(name for part in parts for name in (part.name, *part.companions_in(public)))}
+    private = {last_start.FILE, *(part.name for part in parts if part.is_private)}
+    in_a_checkpoint = (name for name in model.files if re.sub(rf"^{stages.FOLDER}/step-\d+/", "", name) in ALL_FILES)
+    return sorted({*in_a_checkpoint} - kept | private & model.files.keys())
+
+
+def _private_notes(
+    run: RunFolder, record: Record, private: Repo, withheld: Files, ending: Activity | None, *, has_news: bool
+) -> dict[str, Path | bytes]:
+    """What the record lacks goes at once. The log and the samples go with it, at a Start's end, and now and then."""
+    if record.is_redacted:  # this disk never had them, so must not replace them
+        withheld = {name: path for name, path in withheld.items() if name not in private.files}
+    notes, status = _differing(private, withheld), run.live.hub.read()
+    is_due = ending or last_start.FILE not in private.files or time.time() - private.modified > NOTES_INTERVAL
+    # A Start that had nothing to do leaves the repos alone.
+    did_something = ending and ((status and status.owes_push) or ending.state in ("out_of_quota", "failed"))
+    if notes.keys() & {privacy.WITHHELD, privacy.SCORES} or (has_news and is_due) or did_something:
+        return {**notes, last_start.FILE: last_start.content(run, ending)}
+    return {}
 
 
 class Mirror:
-    def __init__(self, run: RunFolder, repo: str, write_card: CardWriter) -> None:
-        self.run, self.repo, self._write_card = run, repo, write_card
+    def __init__(self, run: RunFolder, repo: str) -> None:
+        self.run, self.repo = run, repo
         self.problem: str | None = None  # why the last push failed
         self._is_outage = False
         self._ending: Activity | None = None
@@ -105,7 +197,7 @@ class Mirror:
     def _push(self) -> None:
         """Raises only a failure that is worth retrying."""
         try:
-            push(self.run, self.repo, self._write_card, self._ending)
+            push(self.run, self.repo, self._ending)
             self.problem, self._is_outage = None, False
         except Exception as error:
             self.problem, self._is_outage = explain(error), isinstance(error, Unreachable)

@@ -7,9 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from nanogpt.errors import UserError
+from nanogpt.hub import last_start
 from nanogpt.hub.remote import Remote, damaged, look_private
 from nanogpt.hub.repos import Repo
-from nanogpt.store import checkpoint, inventory, last_start, metrics, privacy, scores, stages
+from nanogpt.store import checkpoint, inventory, metrics, privacy, scores, stages
 from nanogpt.store.checkpoint import ALL_FILES, MANIFEST, Checkpoint, Damaged
 from nanogpt.store.inventory import Part
 from nanogpt.store.record import Record
@@ -54,8 +55,7 @@ def _pull_results(run: RunFolder, remote: Remote, folder: Path) -> None:
     if remote.private and remote.private.download([privacy.SCORES], folder):
         (folder / privacy.SCORES).replace(folder / scores.FILE)
         scores.merge(folder, run.folder)
-    if repo := next((repo for repo in remote.repos if last_start.FILE in repo.files), None):
-        last_start.restore(run, last_start.parse(repo.read(last_start.FILE)))
+    last_start.restore(run, remote)
 
 
 def fetch_parts(run: RunFolder, parts: Iterable[Part], repos: Sequence[Repo], into: Path | None = None) -> list[Part]:

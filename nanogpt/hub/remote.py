@@ -4,6 +4,7 @@ import functools
 import os
 import re
 import tempfile
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -13,7 +14,9 @@ from huggingface_hub import errors, get_session, get_token
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
 from nanogpt.errors import Remedy, Unreachable, UserError
-from nanogpt.hub.repos import LOOK_SECONDS, MAX_COMMITS, RUN_TAG, SQUASH_MARK, Repo
+from nanogpt.export.card import RUN_TAG
+from nanogpt.hub import repos
+from nanogpt.hub.repos import LOOK_SECONDS, SQUASH_MARK, Repo
 from nanogpt.io.hub_client import hub, hub_errors
 from nanogpt.store import inventory, privacy
 from nanogpt.store.checkpoint import MANIFEST, OPTIMIZER, RECORD, Checkpoint, Damaged
@@ -22,6 +25,12 @@ from nanogpt.store.record import Record
 from nanogpt.store.run import RunFolder
 
 _THREADS = 8
+_PRIVATE_CARD = """---
+viewer: false
+---
+Keep this repo private. It holds the data, base model and log of the nanogpt run in `{}`,
+so that the model's own repo is safe to make public. The run cannot be trained on an empty disk without it.
+"""
 
 
 @dataclass(frozen=True)
@@ -53,6 +62,14 @@ class Remote:
         names = [name for repo in self.repos for name in repo.files]
         return [part.title for part in inventory.parts(current) if part.is_needed and not part.among(names)]
 
+    def commit_private(self, files: Mapping[str, Path | bytes], message: str) -> None:
+        if (private := self.private) and files:
+            card = {} if "README.md" in private.files else {"README.md": _PRIVATE_CARD.format(self.model.id).encode()}
+            private.commit({**files, **card}, [], message)
+            with suppress(UserError):  # the next commit tries again
+                if len(private.commits()) > repos.MAX_COMMITS:
+                    private.squash(message)
+
 
 def account() -> str | None:
     """Whose repos are searched: the Space's owner, or else the token's. None without a token."""
@@ -80,9 +97,9 @@ def hub_runs() -> dict[str, Remote | UserError]:
         url, query = f"{hub().endpoint}/api/models", {"author": owner, "filter": RUN_TAG, "limit": "1000"}
         reply = get_session().get(url, params=query, headers=build_hf_headers(), timeout=LOOK_SECONDS)
         hf_raise_for_status(reply)
-        repos = sorted(model["id"] for model in reply.json())
+        ids = sorted(model["id"] for model in reply.json())
     with ThreadPoolExecutor(_THREADS) as pool:
-        return dict(zip(repos, pool.map(peek_or_error, repos), strict=True))
+        return dict(zip(ids, pool.map(peek_or_error, ids), strict=True))
 
 
 def peek(repo: str, seconds: float = LOOK_SECONDS) -> Remote:
@@ -171,7 +188,7 @@ def _last_checkpoint(model: Repo) -> Checkpoint | None:
     """If the head's record is deleted or changed, an earlier one tells whose run this is, and how far it had come."""
     with suppress(Damaged):
         return checkpoint_at(model.id, model.head)
-    for commit in model.commits()[1 : 2 * MAX_COMMITS]:
+    for commit in model.commits()[1 : 2 * repos.MAX_COMMITS]:
         with suppress(Damaged):
             return checkpoint_at(model.id, commit)
     return None

@@ -20,7 +20,6 @@ warnings.filterwarnings("ignore", "It seems that you are about to commit a data 
 MAX_COMMITS = 10  # then the history is squashed: each commit keeps a whole checkpoint in storage
 SQUASH_MARK = "SQUASH_HISTORY"
 SQUASH_NOTE = b"nanogpt created this repo, and squashes its history to bound storage. Delete this file to stop that.\n"
-RUN_TAG = "nanogpt-run"  # in the model card; a restarted Space finds its owner's runs by it
 LOOK_SECONDS = 20.0
 _SLOW_TO_HASH = 10**8  # bytes
 

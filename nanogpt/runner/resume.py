@@ -11,8 +11,7 @@ from nanogpt.backends import events
 from nanogpt.backends.events import Waiting
 from nanogpt.backends.local import Backend
 from nanogpt.errors import Remedy, UserError
-from nanogpt.export import card
-from nanogpt.hub import claim, mirror
+from nanogpt.hub import last_start, mirror
 from nanogpt.hub.choice import Choice, choose
 from nanogpt.hub.pretrained import fetch_base
 from nanogpt.hub.pull import complete
@@ -111,7 +110,7 @@ def open_run(
         mirror.update_status(run, repo, owes_push=True)
         if remote:
             with through_an_outage(run, repo, notify):
-                claim.take(run, remote, current)
+                last_start.claim(run, remote, current)
     return Opened(current, repo)
 
 
@@ -125,7 +124,7 @@ def _repeats_unpushed_phase(run: RunFolder, record: Record, more: More) -> bool:
 def _wait_for_turn(request: TrainRequest, remote: Remote) -> Iterator[Waiting]:
     """Another machine's claim may outlive it. A commit shows that it is alive, and a long silence that it is not."""
     run, repo, heads = request.run, remote.model.id, [each.head for each in remote.repos]
-    doubt = claim.seconds_in_doubt(run, remote)
+    doubt = last_start.seconds_in_doubt(run, remote)
     end = time.monotonic() + (0 if request.keep else doubt)
     next_look = time.monotonic() + WATCH_SECONDS
     while (left := end - time.monotonic()) > 0:
@@ -136,7 +135,7 @@ def _wait_for_turn(request: TrainRequest, remote: Remote) -> Iterator[Waiting]:
         if time.monotonic() >= min(next_look, end):
             now, next_look = inspect(repo, remote.record), time.monotonic() + WATCH_SECONDS
             if now and [each.head for each in now.repos] != heads:
-                raise claim.TrainedElsewhere(repo, "on another machine")
+                raise last_start.TrainedElsewhere(repo, "on another machine")
 
 
 def _require_private_data(run: RunFolder, current: Checkpoint) -> None:
@@ -193,7 +192,7 @@ def push_again(run: RunFolder, repo: str) -> None:
     ending = None
     if (activity := run.live.activity.read()) and (saved := activity.save_point) and saved.push_problem:
         ending = activity.model_copy(update={"save_point": SavePoint(step=saved.step, repo=repo)})
-    mirror.push(run, repo, card.write, ending)
+    mirror.push(run, repo, ending)
     run.log(f"{repo} has caught up.")
     if ending:
         run.live.activity.write(ending)

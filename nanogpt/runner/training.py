@@ -80,7 +80,7 @@ class _Start:
         checkpoint.remove_leftovers(self.run)
         yield Waiting("Starting")
         current, repo = yield from open_run(request, backend, start_id, self.notify)
-        self.mirror = Mirror(self.run, repo, card.write) if repo else None
+        self.mirror = Mirror(self.run, repo) if repo else None
         self.runner = Runner(request, backend, controls, start_id, current, self.notify)
         with closing(self.runner):
             yield from self.runner.loop(before_chunk=self.mirror.check if self.mirror else lambda _: None)

@@ -7,7 +7,7 @@ import pytest
 from nanogpt import Run
 from nanogpt.backends.events import Ended, EndOfStart
 from nanogpt.backends.local import Backend
-from nanogpt.store import last_start
+from nanogpt.hub import last_start
 from tests.runs import train, trained
 
 pytestmark = pytest.mark.usefixtures("token")

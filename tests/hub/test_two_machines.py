@@ -7,10 +7,9 @@ import pytest
 
 from nanogpt import Run
 from nanogpt.backends.local import Backend, run_job
-from nanogpt.hub import claim, mirror
+from nanogpt.hub import last_start, mirror
 from nanogpt.hub.choice import Diverged
 from nanogpt.runner import resume
-from nanogpt.store import last_start
 from tests.loopback.hub import Fault
 from tests.runs import latest, train, trained
 
@@ -38,7 +37,7 @@ def test_a_run_that_is_being_trained_is_refused_to_a_second_copy_until_that_ends
         return run_job(request)
 
     assert train(until=2, backend=Backend(call))[0].error is None
-    assert [type(error) for error in errors] == [claim.TrainedElsewhere]
+    assert [type(error) for error in errors] == [last_start.TrainedElsewhere]
     assert trained("other").record.step == 9
 
 
@@ -46,11 +45,11 @@ def test_another_machine_is_waited_for_until_it_shows_that_it_is_alive(hub, monk
     monkeypatch.setattr(resume, "WATCH_SECONDS", 0)
     claim_from_afar(hub)
     hub.on_call = lambda call: "/api/datasets/" in call.path and claim_from_afar(hub)
-    assert isinstance(train(backend=NO_CHUNKS)[0].error, claim.TrainedElsewhere)
+    assert isinstance(train(backend=NO_CHUNKS)[0].error, last_start.TrainedElsewhere)
 
 
 def test_the_claim_of_a_dead_machine_lapses(hub, monkeypatch):
-    monkeypatch.setattr(claim, "LEASE_SECONDS", 0.5)
+    monkeypatch.setattr(last_start, "LEASE_SECONDS", 0.5)
     claim_from_afar(hub)
     assert trained().record.step == 9
 
