@@ -6,16 +6,18 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from pydantic import SkipValidation
 
 from nanogpt.config.settings import REPO_ID
 from nanogpt.data.source import FrozenModel
 from nanogpt.errors import Problem, UserError, explain
-from nanogpt.hub import history, mirror
+from nanogpt.hub import mirror
+from nanogpt.hub.history import unasked_exposure
 from nanogpt.hub.pull import pull
 from nanogpt.hub.remote import Remote, hub_runs, inspect, peek
-from nanogpt.store import checkpoint, lock, named_data
+from nanogpt.store import checkpoint, lock
 from nanogpt.store.checkpoint import Checkpoint
 from nanogpt.store.live import State
 from nanogpt.store.record import Record, bits_per_byte
@@ -64,13 +66,6 @@ class Listing:
     def runs(self) -> list[Summary]:
         return [entry.summary for entry in self.entries]
 
-    def named(self, name: str) -> Entry:
-        entries = {entry.summary.run: entry for entry in self.entries}
-        if name not in entries:
-            unknown = f"There is no run {name}. The runs are: {', '.join(sorted(entries)) or 'none'}."
-            raise UserError(self.hub_problem.after(f"{unknown} The Hub may hold it.") if self.hub_problem else unknown)
-        return entries[name]
-
 
 def list_runs(home: Path | None = None, *, with_hub: bool = True) -> Listing:
     """It downloads no weights, and an outage of the Hub leaves the disk's runs."""
@@ -89,8 +84,12 @@ def find(names: Iterable[str], home: Path | None = None) -> Iterator[Entry]:
             yield next(entry for entry in _entries(home, {name: peek(name)}) if entry.remote)
         elif checkpoint.folders(run := RunFolder.named(name, home)):
             yield _on_disk(run, {})
+        elif name in (known := {entry.summary.run: entry for entry in everything().entries}):
+            yield known[name]
         else:
-            yield everything().named(name)
+            unknown = f"There is no run {name}. The runs are: {', '.join(sorted(known)) or 'none'}."
+            outage = everything().hub_problem
+            raise UserError(outage.after(f"{unknown} The Hub may hold it.") if outage else unknown)
 
 
 def repo_named(name: str, home: Path | None = None) -> str | None:
@@ -109,7 +108,6 @@ def open_run(name: str, home: Path | None = None) -> RunFolder:
     if remote is None or remote.record is None:
         raise UserError(entry.summary.problem or f"There is no run in {repo}.")
     with lock.new_run(run) as holder:
-        named_data.allow(run, [])  # no path in what is pulled is taken on trust
         pulled = pull(run, remote)
         if (record := pulled.record).settings.hub != repo:  # the repo was renamed or duplicated
             record = record.replace(settings=record.settings.changed(hub=repo))
@@ -124,12 +122,12 @@ def _entries(home: Path | None, remotes: dict[str, Remote | UserError]) -> list[
     mirrors = {entry.remote.model.id for entry in entries if entry.remote}
     for repo in sorted(remotes.keys() - mirrors, key=lambda repo: ("/nanogpt-" not in repo, repo)):
         name, remote = _name_for(repo, {entry.summary.run for entry in entries}), remotes[repo]
-        known = Summary(run=name, state="failed", is_on_disk=False, hub_repo=repo)
+        place = {"run": name, "is_on_disk": False, "hub_repo": repo}
         if isinstance(remote, UserError):
-            entries.append(Entry(known.model_copy(update={"problem": explain(remote)})))
+            entries.append(Entry(Summary(**place, state="failed", problem=explain(remote))))
         elif last := remote.last:
-            known = known.model_copy(update={"state": "finished" if last.record.finished else "paused"})
-            entries.append(Entry(_with_figures(known, last, remote), last.record, None, remote, remote.model.modified))
+            summary = _summary(last, remote, **place, state="finished" if last.record.finished else "paused")
+            entries.append(Entry(summary, last.record, None, remote, remote.model.modified))
     return sorted(entries, key=lambda entry: (entry.summary.trained_at or 0, entry.modified), reverse=True)
 
 
@@ -144,31 +142,29 @@ def _on_disk(run: RunFolder, remotes: dict[str, Remote | UserError]) -> Entry:
     found, note = remotes.get(now.hub_repo or ""), run.live.hub.read()
     remote = found if isinstance(found, Remote) and found.is_of(current.record.id) else None
     exposure = note.exposure if note and note.repo == now.hub_repo else None
-    known = Summary(
-        run=run.name, state=now.state, is_on_disk=True, hub_repo=now.hub_repo, hub_step=now.hub_step, warning=exposure
-    )
-    summary = _with_figures(known, current, remote)
+    place = {"run": run.name, "is_on_disk": True, "hub_repo": now.hub_repo}
+    summary = _summary(current, remote, **place, state=now.state, hub_step=now.hub_step, warning=exposure)
     return Entry(summary, current.record, run, remote, remote.model.modified if remote else modified)
 
 
-def _with_figures(known: Summary, current: Checkpoint, remote: Remote | None) -> Summary:
-    record = current.record
-    figures = {
-        "step": record.step,
-        "total_steps": record.phase.end,
-        "tokens": record.tokens,
-        "parameters": record.parameters,
-        "val_bits_per_byte": record.val_bits_per_byte,
-        "best_step": record.best and record.best.step,
-        "best_bits_per_byte": record.best and bits_per_byte(record.best.loss, record.data.bytes_per_token),
-        "held_seconds": record.held_seconds,
-        "trained_at": current.trained_at,
-    }
+def _summary(current: Checkpoint, remote: Remote | None, **known: Any) -> Summary:
+    """What the Hub holds now overrules what is `known` of it."""
+    record, trained_at = current.record, current.trained_at
     if remote and remote.last:
-        figures["trained_at"] = max(current.trained_at or 0, remote.last.trained_at or 0) or None
-        figures["hub_step"] = remote.last.record.step
-        known = known.model_copy(update={"warning": history.unasked_exposure(remote) or known.warning})
-    return known.model_copy(update=figures)
+        trained_at = max(trained_at or 0, remote.last.trained_at or 0) or None
+        known |= {"hub_step": remote.last.record.step, "warning": unasked_exposure(remote) or known.get("warning")}
+    return Summary(
+        step=record.step,
+        total_steps=record.phase.end,
+        tokens=record.tokens,
+        parameters=record.parameters,
+        val_bits_per_byte=record.val_bits_per_byte,
+        best_step=record.best.step if record.best else None,
+        best_bits_per_byte=bits_per_byte(record.best.loss, record.data.bytes_per_token) if record.best else None,
+        held_seconds=record.held_seconds,
+        trained_at=trained_at,
+        **known,
+    )
 
 
 def _name_for(repo: str, taken: Collection[str]) -> str:

@@ -10,7 +10,7 @@ from nanogpt.errors import UserError
 from nanogpt.hub import last_start
 from nanogpt.hub.remote import Remote, damaged, look_private
 from nanogpt.hub.repos import Repo
-from nanogpt.store import checkpoint, inventory, metrics, privacy, scores, stages
+from nanogpt.store import checkpoint, inventory, metrics, named_data, privacy, scores, stages
 from nanogpt.store.checkpoint import ALL_FILES, MANIFEST, Checkpoint, Damaged
 from nanogpt.store.inventory import Part
 from nanogpt.store.record import Record
@@ -21,11 +21,11 @@ def pull(run: RunFolder, remote: Remote) -> Checkpoint:
     """The checkpoint comes last, so the run is whole once it is there."""
     assert remote.record is not None
     model, pushed_as = remote.model, remote.record.settings.hub
+    named_data.allow(run, [])  # once there is a note, no path in what is pulled is taken on trust
     if remote.private is None and pushed_as and pushed_as != model.id:  # the model repo has been renamed
         remote = replace(remote, private=look_private(pushed_as, remote.record))
     with checkpoint.scratch(run, "pull") as staging, checkpoint.scratch(run, "pull") as results:
         model.download([MANIFEST, *ALL_FILES], staging)
-        shutil.rmtree(staging / ".cache", ignore_errors=True)
         try:
             pulled = Checkpoint.read(staging).verify()
         except Damaged:
@@ -58,22 +58,21 @@ def _pull_results(run: RunFolder, remote: Remote, folder: Path) -> None:
     last_start.restore(run, remote)
 
 
-def fetch_parts(run: RunFolder, parts: Iterable[Part], repos: Sequence[Repo], into: Path | None = None) -> list[Part]:
-    """Fetch those that the run's folder, or else `into`, lacks. Returns the ones that no repo has undamaged."""
-    folder = into or run.folder
+def fetch_parts(run: RunFolder, parts: Iterable[Part], repos: Sequence[Repo]) -> list[Part]:
+    """Fetch those that the run's folder lacks. Returns the ones that no repo has undamaged."""
 
     def fetch(part: Part, repo: Repo) -> bool:
         with checkpoint.scratch(run, "snapshot") as staging:  # a Start in another process leaves it alone
             repo.download(part.among(repo.files), staging)
             if not part.is_sound(staging):
                 return False
-            target = folder / part.name
+            target = run.folder / part.name
             target.parent.mkdir(parents=True, exist_ok=True)
             shutil.rmtree(target, ignore_errors=True)
             (staging / part.name).replace(target)
             return True
 
-    return [part for part in parts if not (part.is_sound(folder) or any(fetch(part, repo) for repo in repos))]
+    return [part for part in parts if not (part.is_sound(run.folder) or any(fetch(part, repo) for repo in repos))]
 
 
 def complete(run: RunFolder, record: Record, parts: Iterable[Part]) -> list[Part]:

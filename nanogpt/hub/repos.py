@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import shutil
 import tempfile
 import warnings
 from collections.abc import Iterable, Mapping
@@ -83,6 +84,7 @@ class Repo:
         with hub_errors(self.id):
             for name in found:
                 hub().hf_hub_download(self.id, name, repo_type=self.kind, revision=self.head, local_dir=folder)
+        shutil.rmtree(folder / ".cache", ignore_errors=True)  # the library's notes
         return found
 
     def read(self, name: str) -> bytes:

@@ -2,6 +2,7 @@
 
 import shutil
 import uuid
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -9,13 +10,12 @@ from nanogpt.errors import Unreachable, UserError
 from nanogpt.hub import catalog, history, mirror
 from nanogpt.hub.catalog import Entry
 from nanogpt.hub.choice import Choice, choose
-from nanogpt.hub.pull import complete
+from nanogpt.hub.pull import whole_files
 from nanogpt.hub.remote import inspect, look_private
 from nanogpt.hub.repos import Repo
-from nanogpt.store import checkpoint, inventory, lock, metrics, named_data
+from nanogpt.store import checkpoint, inventory, lock, named_data, scores
 from nanogpt.store.record import Record
 from nanogpt.store.run import RunFolder
-from nanogpt.store.run import home as default_home
 
 _NOT_INHERITED = {"hub": None, "share_data": False}  # both were chosen for the parent's repo
 _LIVE_FILES = (".lock*", ".*.json", ".stop", ".scratch-*", ".partial-*")  # all that a Start leaves which made nothing
@@ -32,14 +32,12 @@ def fork(name: str, child: RunFolder) -> None:
     parent = catalog.open_run(name, home)
     with checkpoint.snapshot(parent) as newest, checkpoint.scratch_beside(child) as new:
         record = _forked(newest.record)
-        parts = inventory.parts(replace(newest, record=record))
-        complete(parent, newest.record, (part for part in parts if part.is_needed or part.is_lazy))
-        shared = [part for part in parts if part == inventory.base_part(newest)]  # large, and never written to
-        checkpoint.link_files(inventory.on_disk(parent, newest, shared), new.folder)
-        _copy(inventory.on_disk(parent, newest, (part for part in parts if part not in shared)), new.folder)
+        files = whole_files(parent, replace(newest, record=newest.record.replace(set_aside={})))
+        files.pop(scores.FILE, None)
+        if base := inventory.base_part(newest):  # large, and never written to
+            checkpoint.link_files({name: files.pop(name) for name in base.among(files)}, new.folder)
         converted = (f"{parent.data.name}/{source.copy_name}" for source in record.data.sources if not source.kept)
-        _copy(inventory.named(parent.folder, [metrics.FILE, *converted]), new.folder)
-        metrics.truncate(new.metrics, record.step)
+        _copy(files | inventory.named(parent.folder, converted), new.folder)
         named_data.allow(new, [source for source in record.data.sources if named_data.may_read(parent, source)])
         with checkpoint.scratch(new, "save") as copy:
             _copy(inventory.named(newest.folder, newest.files), copy)
@@ -77,56 +75,50 @@ class Deletion:
 
     name: str
     folder: RunFolder | None
-    repos: tuple[str, ...]  # the model repo and then the private one; none if the Hub is left alone
     has_repo: bool
     question: str
-    _found: tuple[Repo, ...] = field(default=(), compare=False)
+    repos: tuple[Repo, ...] = field(compare=False)  # the private one first, because it is found through the other
 
     @classmethod
-    def of(cls, name: str, home: Path | None = None, *, with_hub: bool = False) -> "Deletion":
-        checkpoint.sweep(home or default_home())
+    def of(cls, name: str, home: Path, *, with_hub: bool = False) -> "Deletion":
+        checkpoint.sweep(home)
         [entry] = catalog.find([name], home)
         name, run = entry.summary.run, entry.folder
         if run and (holder := lock.holder(run)):
             raise UserError(f"{name} is being trained by {holder.who}, so it was not deleted. Stop it first.")
         if not (run or with_hub):
             raise OnlyOnHub(f"{name} is only on the Hub, in {entry.summary.hub_repo}.")
-        found = _own_repos(entry, home or default_home()) if with_hub else ()
-        repos = tuple(repo.id for repo in found)
-        return cls(name, run, repos, entry.summary.hub_repo is not None, _question(entry, repos), found)
+        repos, hub_step = _own_repos(entry, home) if with_hub else ((), None)
+        return cls(name, run, entry.summary.hub_repo is not None, _question(entry, repos, hub_step), repos)
 
     @property
     def report(self) -> str:
-        return f"Deleted {' and '.join([self.name, *self.repos])}{'' if self.repos else ' from this disk'}."
+        deleted = " and ".join([self.name, *(repo.id for repo in reversed(self.repos))])
+        return f"Deleted {deleted}{'' if self.repos else ' from this disk'}."
 
     def carry_out(self) -> None:
         """The repos go first: if the Hub refuses, the disk's copy is not lost."""
-        if self.folder is None:
-            self._delete_repos()
-            return
-        with lock.hold(self.folder, ""), checkpoint.scratch_beside(self.folder) as trash:
-            self._delete_repos()
-            self.folder.folder.rename(trash.folder)  # no reader sees half of it, and a link is not followed
-
-    def _delete_repos(self) -> None:
-        """The private one first, because it is found through the other."""
-        for repo in self._found:
-            repo.check_writable()
-        for repo in reversed(self._found):
-            repo.delete()
+        with lock.hold(self.folder, "") if self.folder else nullcontext():
+            for repo in self.repos:
+                repo.check_writable()
+            for repo in self.repos:
+                repo.delete()
+            if self.folder:
+                with checkpoint.scratch_beside(self.folder) as trash:
+                    self.folder.folder.rename(trash.folder)  # no reader sees half of it, and a link is not followed
 
 
-def _own_repos(entry: Entry, home: Path) -> tuple[Repo, ...]:
-    """A record can name any repo, so the repo itself must show that it holds this run."""
+def _own_repos(entry: Entry, home: Path) -> tuple[tuple[Repo, ...], int | None]:
+    """And the step that they hold. A record can name any repo, so the repo itself must show that it holds this run."""
     name, repo = entry.summary.run, entry.summary.hub_repo
     if entry.record is None:
         raise UserError(f"{name} cannot be read, so no repo is deleted for it. Do that on the Hub's website.")
     if repo is None:
-        return ()
+        return (), None
     remote = inspect(repo)
     if remote is None and mirror.has_token():  # as after a deletion that was killed
-        return tuple(filter(None, [look_private(repo, entry.record)]))
-    if not (remote and remote.is_of(entry.record.id)):
+        return tuple(filter(None, [look_private(repo, entry.record)])), None
+    if not (remote and remote.record and remote.record.id == entry.record.id):
         raise UserError(
             f"The Hub does not show {name} in {repo}, so nothing was deleted. Delete it from this disk alone."
         )
@@ -135,16 +127,15 @@ def _own_repos(entry: Entry, home: Path) -> tuple[Repo, ...]:
             f"{repo} holds the only copy of the base model of {', '.join(children)}, so nothing was deleted. "
             "Start that once, which gives it a copy of its own."
         )
-    return tuple(reversed(remote.repos))
+    return tuple(remote.repos), remote.record.step
 
 
-def _question(entry: Entry, deleted: tuple[str, ...]) -> str:
+def _question(entry: Entry, deleted: tuple[Repo, ...], hub_step: int | None) -> str:
     facts, run = entry.summary, entry.folder
     what = f"{facts.run} (step {facts.step:,})" if entry.record else facts.run
     if deleted:
-        on_hub = inspect(deleted[0])
-        step = f" (step {on_hub.record.step:,})" if on_hub and on_hub.record else ""
-        repos = " and ".join([f"{deleted[0]}{step}", *deleted[1:]])
+        step = "" if hub_step is None else f" (step {hub_step:,})"
+        repos = " and ".join(repo.id + (step if repo.kind == "model" else "") for repo in reversed(deleted))
         return f"Delete {what} {'from this disk, and' if run else 'and'} its Hub repo {repos}? This cannot be undone."
     if run and run.folder.is_symlink():
         return f"Delete {what} from this disk? It is a link, and its files stay in {run.folder.resolve()}."

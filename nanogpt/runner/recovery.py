@@ -1,5 +1,8 @@
-"""Puts the best copy that the disk and the Hub have of a run in place."""
+"""Puts the best copy that the disk and the Hub have of a run in place. One that was trained apart is set aside."""
 
+import shutil
+import time
+import uuid
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -7,15 +10,16 @@ from pathlib import Path
 
 from nanogpt.backends.events import Waiting
 from nanogpt.errors import Remedy, Unreachable, UserError
-from nanogpt.hub import mirror, set_aside
+from nanogpt.hub import mirror
 from nanogpt.hub.choice import Choice, Diverged, choose
 from nanogpt.hub.pull import fetch_parts, pull, with_withheld
 from nanogpt.hub.remote import Remote, inspect
 from nanogpt.io.text_files import Notify
 from nanogpt.runner.overrides import reconcile
 from nanogpt.runner.request import TrainRequest
-from nanogpt.store import checkpoint, inventory, named_data
-from nanogpt.store.checkpoint import RECORD, Checkpoint, Damaged
+from nanogpt.store import checkpoint, inventory, metrics, named_data, stages
+from nanogpt.store.checkpoint import ALL_FILES, MANIFEST, RECORD, Checkpoint, Damaged
+from nanogpt.store.record import FinishedModel, Record
 from nanogpt.store.run import RunFolder
 
 
@@ -53,10 +57,8 @@ def recover(request: TrainRequest, start_id: str, notify: Notify) -> Generator[W
         mirror.note_seen(run, remote)
         if known:
             named_data.allow_named(run, known.record, {})
-        choice = choose(current.record if current else None, remote.record, request.keep)
-        if choice in (Choice.PULL, Choice.KEEP_HUB, Choice.KEEP_LOCAL):
-            yield Waiting(f"Downloading step {remote.record.step:,} from {repo}")
-        before, current = current, _follow_choice(request, current, remote, start_id, notify)
+        before = current
+        current = yield from _better_copy(request, current, remote, start_id, notify)
         source = source if current is before else repo
 
     if damage:
@@ -69,40 +71,83 @@ def recover(request: TrainRequest, start_id: str, notify: Notify) -> Generator[W
     return Recovered(current, repo, remote, hub_answered)
 
 
-def _follow_choice(
-    request: TrainRequest, current: Checkpoint | None, remote: Remote, start_id: str, notify: Notify
-) -> Checkpoint:
+def _better_copy(
+    request: TrainRequest, ours: Checkpoint | None, remote: Remote, start_id: str, notify: Notify
+) -> Generator[Waiting, None, Checkpoint]:
     run, repo, theirs = request.run, remote.model.id, remote.record
     assert theirs is not None
-    ours = current.record if current else None
-    choice, problem = choose(ours, theirs, request.keep), None
+    choice, problem = choose(ours.record if ours else None, theirs, request.keep), None
+    if choice in (Choice.PULL, Choice.KEEP_HUB, Choice.KEEP_LOCAL):
+        yield Waiting(f"Downloading step {theirs.step:,} from {repo}")
     try:
-        if choice in (Choice.PULL, Choice.KEEP_HUB):
-            named_data.allow(run, [])  # once there is a note, no path in what is pulled is taken on trust
-        if choice is Choice.PULL or current is None:
+        if choice is Choice.PULL or ours is None:
             pulled = pull(run, remote)
             notify(f"Restored step {theirs.step:,} from {repo}.")
             return pulled
         if choice is Choice.KEEP_HUB:
-            kept, aside = set_aside.keep_hub(run, current, remote, start_id)
-            notify(f"Kept the Hub's copy. The disk's is in {aside}.")
-            return kept
+            return _keep_hub(run, ours, remote, theirs, start_id, notify)
     except Damaged as error:
-        if current is None:
+        if ours is None:
             raise
-        choice = choose(ours, theirs, request.keep, hub_is_sound=False)
-        way_out = Remedy(
-            "Or put this disk's step $step in its place, with $keep_local.", step=f"{current.record.step:,}"
-        )
+        choice = choose(ours.record, theirs, request.keep, hub_is_sound=False)
+        way_out = Remedy("Or put this disk's step $step in its place, with $keep_local.", step=f"{ours.record.step:,}")
         problem = Damaged(error.problem, way_out)
     if choice is Choice.ASK:
         mirror.update_status(run, repo, diverged=True)  # so that the page offers the choice
-        raise problem or Diverged(repo, current.record, theirs)
+        raise problem or Diverged(repo, ours.record, theirs)
     if choice is Choice.KEEP_LOCAL:
-        kept, aside = set_aside.keep_local(run, current, remote, start_id)
-        notify(f"Kept the disk's copy. It replaces step {theirs.step:,} in {repo}, which is now in {aside}.")
-        return kept
-    return _check_against(run, current, remote, notify)
+        return _keep_local(run, ours, remote, theirs, start_id, notify)
+    return _check_against(run, ours, remote, notify)
+
+
+def _keep_hub(
+    run: RunFolder, ours: Checkpoint, remote: Remote, theirs: Record, start_id: str, notify: Notify
+) -> Checkpoint:
+    only_ours = _only_in(ours.record, theirs)
+    with checkpoint.scratch(run, "save") as staging:
+        checkpoint.link(ours.folder, staging, ours.files)
+        models = (inventory.model_part(ours, model) for model in only_ours)
+        checkpoint.link_files(inventory.on_disk(run, ours, models), staging)
+        if run.metrics.exists():
+            shutil.copyfile(run.metrics, staging / metrics.FILE)
+        aside, copies = _set_aside(run, staging, ours.record)
+    try:
+        pulled = pull(run, remote)
+    except BaseException:
+        shutil.rmtree(aside)
+        raise
+    stages.remove(run, only_ours)
+    kept = checkpoint.amend(run, pulled, pulled.record.replace(set_aside=theirs.set_aside | copies).saved_by(start_id))
+    notify(f"Kept the Hub's copy. The disk's is in {aside}.")
+    return kept
+
+
+def _keep_local(
+    run: RunFolder, ours: Checkpoint, remote: Remote, theirs: Record, start_id: str, notify: Notify
+) -> Checkpoint:
+    """The disk's copy now counts as coming after the Hub's, which is set aside as it is, even damaged."""
+    here = ours.record
+    fetch_parts(run, inventory.parts(ours), remote.repos)  # the Hub's copy may have dropped or replaced some
+    with checkpoint.scratch(run, "pull") as staging:
+        models = (inventory.model_part(ours, model) for model in _only_in(theirs, here))
+        model_files = [name for part in models for name in (part.name, *part.companions_in(ours))]
+        remote.model.download([MANIFEST, *ALL_FILES, metrics.FILE, *model_files], staging)
+        aside, copies = _set_aside(run, staging, theirs)
+    both = {key: max(here.lineage.get(key, 0), theirs.lineage.get(key, 0)) for key in here.lineage | theirs.lineage}
+    kept = checkpoint.amend(run, ours, here.replace(set_aside=here.set_aside | copies, lineage=both).saved_by(start_id))
+    notify(f"Kept the disk's copy. It replaces step {theirs.step:,} in {remote.model.id}, which is now in {aside}.")
+    return kept
+
+
+def _only_in(record: Record, other: Record) -> list[FinishedModel]:
+    return [model for model in record.finished_models if model not in other.finished_models]
+
+
+def _set_aside(run: RunFolder, staging: Path, loser: Record) -> tuple[Path, dict[str, str]]:
+    """Returns where it now is, and what the winner's `set_aside` gains: this copy, and those that it had set aside."""
+    name = f"set-aside/step-{loser.step}-{time.strftime('%Y%m%d')}-{uuid.uuid4().hex[:4]}"
+    (aside := run.folder / name).parent.mkdir(exist_ok=True)
+    return staging.rename(aside), loser.set_aside | {name: inventory.digest_of(aside)}
 
 
 def _check_against(run: RunFolder, current: Checkpoint, remote: Remote, notify: Notify) -> Checkpoint:
