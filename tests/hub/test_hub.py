@@ -7,9 +7,11 @@ from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
 from nanogpt.backends.local import Backend, run_job
-from nanogpt.hub import mirror
-from nanogpt.hub import repos as store
+from nanogpt.errors import Unreachable
+from nanogpt.hub import mirror, repos
+from nanogpt.hub.choice import Diverged
 from nanogpt.hub.remote import hub_runs
+from nanogpt.store.live import SavePoint
 from nanogpt.store.run import RunFolder
 from nanogpt.store.status import status
 from tests.loopback.hub import READ_TOKEN, Fault
@@ -37,7 +39,7 @@ def test_a_disk_that_is_behind_is_brought_up(hub, home):
     trained(steps=9, until=2, hub=REPO)
     shutil.copytree(home / "run", home / "old")
     trained(until=6)
-    assert "Restored step 6" in train("old", until=6)[1] and weights("old") == weights()
+    assert trained("old", until=6, backend=NO_CHUNKS).record.step == 6 and weights("old") == weights()
 
 
 @pytest.mark.parametrize("keep", ["local", "hub"])
@@ -50,7 +52,8 @@ def test_diverged_copies_are_never_overwritten_until_the_user_chooses(hub, home,
     theirs = trained("other", until=5)
     head = hub.model(REPO).head
     ending, _ = train(backend=NO_CHUNKS)
-    assert "trained apart" in ending.message and (hub.model(REPO).head, latest()) == (head, mine)
+    assert isinstance(ending.error, Diverged) and ending.error.problem.remedy.names == ["keep_local", "keep_hub"]
+    assert (hub.model(REPO).head, latest()) == (head, mine)
 
     kept = trained(keep=keep, until=0)
     assert kept.record.step == hub_step(hub) == len(rows()) == (mine if keep == "local" else theirs).record.step
@@ -67,7 +70,7 @@ def test_a_commit_that_comes_in_between_is_not_overwritten(hub):
 
     hub.on_call = intrude
     ending, _ = train()
-    assert "not yet to owner/run" in ending.message and list(repo.files) == ["theirs.txt"]
+    assert ending.save_point.push_problem and list(repo.files) == ["theirs.txt"]
 
 
 @pytest.mark.parametrize("status_code", [429, 500, 504, 0])
@@ -84,30 +87,31 @@ def test_an_outage_does_not_stop_training_and_the_hub_catches_up(hub, monkeypatc
         return run_job(request)
 
     ending, notices = train(per_request=3, backend=Backend(call))
-    assert "the Hub will catch up" in notices and ending.state == "finished" and hub_step(hub) == 9
+    assert REPO in notices and ending.state == "finished" and hub_step(hub) == 9
 
 
 def test_a_commit_that_landed_though_it_timed_out_is_recognised(hub):
     hub.faults.append(Fault(COMMIT, 504, lands=True))
     ending, _ = train(steps=9, until=0, hub=REPO)
-    assert ending.message.endswith("saved to owner/run.") and len(hub.model(REPO).commits) == 2
+    assert ending.save_point == SavePoint(step=0, repo=REPO) and len(hub.model(REPO).commits) == 2
 
 
 @pytest.mark.parametrize("status_code", [429, 500, 0])
 def test_an_unreachable_hub_is_not_taken_for_an_empty_one(hub, home, status_code):
     hub.faults.append(Fault("/api/", status_code, times=100))
     ending, _ = train(steps=9, hub=REPO, backend=NO_CHUNKS)
-    assert "no new one was begun" in ending.message and not (home / "run").exists()
+    assert isinstance(ending.error, Unreachable) and not (home / "run").exists()
 
 
 def test_a_repo_that_holds_something_else_is_refused(hub):
     for files in ({"model.safetensors": b"precious"}, {"README.md": b"# My notes"}):
         head = hub.add(REPO, files).head
-        assert "holds something else" in train(hub=REPO, backend=NO_CHUNKS)[0].message and hub.model(REPO).head == head
+        assert min(files) in train(hub=REPO, backend=NO_CHUNKS)[0].error.problem and hub.model(REPO).head == head
     hub.add(REPO, {"README.md": b"---\nlicense: mit\n---\n"})
     trained(steps=1, hub=REPO)
     trained("other", steps=2, until=0)
-    assert "holds another run" in train("other", hub=REPO, backend=NO_CHUNKS)[0].message
+    head = hub.model(REPO).head
+    assert REPO in train("other", hub=REPO, backend=NO_CHUNKS)[0].error.problem and hub.model(REPO).head == head
 
 
 @pytest.mark.parametrize("exists", [True, False])
@@ -120,7 +124,7 @@ def test_a_read_only_token_is_reported_before_any_gpu_time(hub, monkeypatch, exi
 
 @pytest.mark.parametrize("is_ours", [True, False])
 def test_history_is_squashed_only_in_a_repo_that_the_run_created(hub, home, monkeypatch, is_ours):
-    monkeypatch.setattr(store, "MAX_COMMITS", 3)
+    monkeypatch.setattr(repos, "MAX_COMMITS", 3)
     if not is_ours:
         hub.add(REPO, {})
     trained(steps=9, until=1, hub=REPO)
@@ -148,6 +152,6 @@ def test_the_model_card_is_true_and_keeps_text_as_text(hub, token):
     html = MarkdownIt().render(card.text)
     assert "<script>" not in html and "<h1>Owned" not in html and "&lt;script&gt;" in html
     assert all(text in html for text in ("odc-by", f"{record.val_bits_per_byte:.3f}", "--hub owner/run"))
-    assert "needs transformers 5 or newer" in html
+    assert "transformers 5" in html
     assert len(ElementTree.fromstring(files["loss.svg"]).findall(".//{*}polyline")[0].get("points").split()) == 4
     assert not any(token.encode() in content for content in files.values())

@@ -14,6 +14,7 @@ from nanogpt import Run
 from nanogpt.cli.main import main
 from nanogpt.errors import Unreachable, UserError
 from nanogpt.io import hub_client
+from nanogpt.store.live import SavePoint
 from tests.loopback.hub import Fault
 from tests.runs import PATIENCE, train, trained
 
@@ -34,8 +35,10 @@ def test_a_hub_that_hangs_is_given_up(hub, monkeypatch, call):
 def test_a_last_push_that_fails_is_raised(hub):
     trained(steps=2, until=0, hub=REPO)
     hub.faults.append(Fault("POST .*/commit/", 500, times=100))
-    with pytest.raises(UserError, match="Step 2 is saved on disk, but not yet to owner/run"):
+    with pytest.raises(UserError, match=REPO):
         Run("run").train(progress=False)
+    saved = Run("run").files.live.activity.read().save_point
+    assert (saved.step, saved.repo) == (2, REPO) and "HTTP 500" in saved.push_problem
 
 
 def test_a_last_push_that_fails_makes_train_exit_with_1(hub, monkeypatch, capsys):
@@ -45,7 +48,7 @@ def test_a_last_push_that_fails_makes_train_exit_with_1(hub, monkeypatch, capsys
     monkeypatch.setattr(os, "_exit", sys.exit)
     with pytest.raises(SystemExit, match=r"^1$"):
         main()
-    assert "Step 2 is saved on disk, but not yet to owner/run" in capsys.readouterr().err
+    assert "HTTP 500" in capsys.readouterr().err
 
 
 def test_each_file_that_is_deleted_or_changed_is_put_back(hub):
@@ -55,7 +58,7 @@ def test_each_file_that_is_deleted_or_changed_is_put_back(hub):
     for name in ("model.safetensors", "run.json", "manifest.json", "metrics.jsonl", "data/train.parquet"):
         for damaged in ({key: whole[key] for key in whole.keys() - {name}}, whole | {name: whole[name][::-1]}):
             repo.commit(damaged)
-            assert train()[0].message.endswith("saved to owner/run.")
+            assert train()[0].save_point == SavePoint(step=2, repo=REPO)
             assert repo.files == whole, name
     head = repo.head
     trained()

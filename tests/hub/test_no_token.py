@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from nanogpt.store.live import SavePoint
 from tests.loopback.hub import OWNER_TOKEN, Fault
 from tests.runs import train, trained, weights
 
@@ -23,7 +24,7 @@ def test_a_public_run_resumes_exactly_and_its_repo_is_left_alone(pushed, home):
     shutil.rmtree(home / "run")
     ending, notices = train(hub=REPO, is_new=False)
     assert (ending.state, ending.error) == ("finished", None)
-    assert "stay on this disk" in notices
+    assert REPO in notices and ending.save_point == SavePoint(step=6)
     assert weights() == weights("unbroken")
     assert pushed.head == head
 
@@ -35,10 +36,10 @@ def test_a_copy_of_a_private_run_resumes_and_is_pushed_once_there_is_a_token(pus
     assert (ending.state, ending.error) == ("finished", None)
     hub.faults.clear()
     monkeypatch.setenv("HF_TOKEN", OWNER_TOKEN)
-    assert train()[0].message.endswith(f"Step 6 is saved to {REPO}.")
+    assert train()[0].save_point == SavePoint(step=6, repo=REPO)
 
 
 def test_a_private_repo_is_not_mistaken_for_a_new_run(pushed, home):
     shutil.rmtree(home / "run")
-    assert "There is no token" in train(hub=REPO)[0].message
+    assert train(hub=REPO)[0].error.problem.remedy.names == ["token"]
     assert not (home / "run").exists()

@@ -102,7 +102,7 @@ def test_the_same_command_after_a_failed_last_push_only_pushes(hub):
     trained(steps=1, hub=REPO)
     hub.faults.append(Fault(COMMIT, 500, times=100))
     for _ in range(2):
-        assert train(more=2)[0].error
+        assert train(more=2)[0].save_point.push_problem
     hub.faults.clear()
     assert Run("run").train(more=2, progress=False).hub_step == 3
     assert Run("run").train(more=2, progress=False).hub_step == 5
@@ -138,7 +138,7 @@ def test_whatever_was_reported_as_saved_opens_and_gives_the_same_replies(
     def more_in_an_outage(name):
         Run.open(name)
         hub.faults.append(Fault(draw.choice(["POST /api/models.*/commit/", COMMIT]), 500, times=100))
-        assert train(name, more=2)[0].error
+        assert train(name, more=2)[0].save_point.push_problem
         hub.faults.clear()
 
     def push(name):

@@ -72,9 +72,10 @@ def test_an_outage_or_a_damaged_run_hides_no_other(mirrored, hub):
         "future": "failed",
     }
     hub.faults.append(Fault("/api/", 503, times=100))
+    assert "HTTP 503" in api.list_runs().hub_problem
     result = nanogpt("list")
     assert "3 of 6" in result.stdout
-    assert "only on the Hub are not listed" in result.stderr
+    assert "HTTP 503" in result.stderr
 
 
 def test_a_run_on_the_hub_gets_a_number_if_another_has_its_name(only_on_hub):
@@ -98,10 +99,11 @@ def test_a_comparison_ranks_only_runs_that_validate_on_the_same_text(tmp_path):
     trained("short", steps=1)
     trained("long", steps=12, vocab_size=600)
     trained("other", steps=1, data=str(tmp_path / "other.txt"))
-    assert "long has the fewest" in nanogpt("compare", "short", "long").stdout
-    assert "validate on different text" in nanogpt("compare", "short", "other").stdout
-    assert api.compare(["short", "other"]).best is None
-    with pytest.raises(UserError, match=r"no run lung. The runs are: long, other, short"):
+    for names, expected in [(["short", "long"], (True, "long")), (["short", "other"], (False, None))]:
+        compared = api.compare(names)
+        assert (compared.same_validation, compared.best) == expected
+        assert compared.verdict() in nanogpt("compare", *names).stdout
+    with pytest.raises(UserError, match=r"lung.*long, other, short"):
         api.compare(["short", "lung"])
 
 
@@ -120,7 +122,7 @@ def test_a_fork_never_pushes_to_its_parents_repo(only_on_hub, hub):
     head = hub.model(REPO).head
     Run("run").fork("fork")
     assert trained("fork").record.step == 6
-    assert "holds another run" in train("fork", hub=REPO)[0].message
+    assert REPO in train("fork", hub=REPO)[0].error.problem
     assert hub.model(REPO).head == head
 
 
@@ -156,21 +158,22 @@ def test_a_fork_overwrites_nothing(only_on_hub, home):
     trained("here", steps=1, until=0)
     (home / "notes").mkdir()
     (home / "notes" / "metrics.jsonl").write_text("mine")
-    for name, reason in [("here", "already"), ("run", "already"), ("notes", "something else"), ("../x", "cannot name")]:
-        with pytest.raises(UserError, match=reason):
+    for name in ("here", "run", "notes", "../x"):
+        with pytest.raises(UserError, match=name):
             Run("here").fork(name)
-    with pytest.raises(UserError, match="no run absent"):
+    with pytest.raises(UserError, match="absent"):
         Run("absent").fork("new")
     assert sorted(path.name for path in home.iterdir()) == ["here", "notes"]
 
 
 def test_deleting_asks_first_and_leaves_the_repo(mirrored, hub, home):
     for answer in ("", "\n", "n\n"):
-        with pytest.raises(UserError, match="Nothing was deleted"):
+        with pytest.raises(UserError):
             nanogpt("delete", "run", answer=answer)
-    assert f"It stays in the Hub repo {REPO}." in nanogpt("delete", "run", answer="y\n").stderr
+        assert latest()
+    assert REPO in nanogpt("delete", "run", answer="y\n").stderr
     assert not list(home.iterdir())
-    with pytest.raises(UserError, match=r"only on the Hub.*--with-hub"):
+    with pytest.raises(UserError, match="--with-hub"):
         nanogpt("delete", "run", "--yes")
     nanogpt("delete", "run", "--with-hub", "--yes")
     assert not [name for _, name in hub.repos if name.startswith("owner/")]
@@ -181,19 +184,20 @@ def test_a_run_that_is_training_is_not_deleted():
     agreed = Run("run").deletion()
     with lock.hold(Run("run").files, "a notebook"):
         for delete in (Run("run").deletion, agreed.carry_out):
-            with pytest.raises(UserError, match="being trained by a notebook"):
+            with pytest.raises(UserError, match="a notebook"):
                 delete()
     assert latest()
 
 
 def test_only_the_runs_own_repo_is_deleted_and_a_refusal_loses_nothing(mirrored, hub, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", READ_TOKEN)
-    with pytest.raises(UserError, match="write access"):
+    with pytest.raises(UserError) as refused:
         nanogpt("delete", "run", "--with-hub", "--yes")
+    assert refused.value.problem.remedy.names == ["token"]
     monkeypatch.setenv("HF_TOKEN", OWNER_TOKEN)
     trained("other", steps=1, until=0, hub="owner/other")
     hub.add(REPO, hub.model("owner/other").files)
-    with pytest.raises(UserError, match="does not show run in"):
+    with pytest.raises(UserError, match=REPO):
         nanogpt("delete", "run", "--with-hub", "--yes")
     assert latest() and ("model", REPO) in hub.repos
 
@@ -203,8 +207,8 @@ def test_deleting_follows_no_link_and_takes_no_folder_that_is_not_a_run(home, tm
     (home / "run").rename(tmp_path / "elsewhere")
     (home / "run").symlink_to(tmp_path / "elsewhere")
     (home / "notes").mkdir()
-    assert "its files stay in" in nanogpt("delete", "run", answer="y\n").stderr
-    with pytest.raises(UserError, match="no run notes"):
+    assert str(tmp_path / "elsewhere") in nanogpt("delete", "run", answer="y\n").stderr
+    with pytest.raises(UserError, match="notes"):
         nanogpt("delete", "notes", "--yes")
     assert list(home.iterdir()) == [home / "notes"]
     assert list(tmp_path.glob("elsewhere/checkpoint-*/model.safetensors"))

@@ -49,9 +49,10 @@ def test_transformers_loads_a_checkpoint_as_it_is(place, preset, token):
 @pytest.mark.parametrize("name", ["model.safetensors", "optimizer.safetensors", "run.json", "manifest.json"])
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(name, how):
     trained("expected", steps=8)
-    damage(trained(steps=8, per_request=3, until=6).folder / name, how)
+    folder = trained(steps=8, per_request=3, until=6).folder
+    damage(folder / name, how)
     _, notices = train()
-    assert "is damaged" in notices and "goes on from step 3" in notices
+    assert folder.name in notices and "step 3" in notices
     assert weights() == weights("expected") and [row["step"] for row in rows()] == list(range(1, 9))
 
 
@@ -59,25 +60,25 @@ def test_a_damaged_checkpoint_is_repaired_from_the_hub(token):
     before = trained(steps=8, per_request=3, until=6, hub="owner/run")
     damage(before.folder / "model.safetensors", "flipped")
     _, notices = train(until=6)
-    assert "from step 6, from owner/run" in notices and latest().digests == before.digests
+    assert before.folder.name in notices and "owner/run" in notices and latest().digests == before.digests
 
 
 def test_with_no_sound_copy_nothing_is_replaced():
     folder = trained(steps=8, until=0).folder
     damage(folder / "model.safetensors", "cut")
-    assert "no other copy" in train()[0].message and checkpoint.folders(RunFolder.named("run")) == [folder]
+    assert folder.name in train()[0].error.problem and checkpoint.folders(RunFolder.named("run")) == [folder]
 
 
 def test_a_newer_format_is_left_alone():
     path = trained(steps=8, until=2).folder / "manifest.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format": checkpoint.FORMAT + 1}))
-    assert "Upgrade nanogpt" in train()[0].message
+    assert f"format {checkpoint.FORMAT + 1}" in train()[0].error.problem
     assert path.exists()
 
 
 @pytest.mark.parametrize("name", ["", "..", "a/b", "a b", "-a", ".a", "<b>", "é", "a\n", "a" * 65])
 def test_a_name_cannot_be_a_path_or_markup(name):
-    with pytest.raises(UserError, match="cannot name a run"):
+    with pytest.raises(UserError):
         RunFolder.named(name)
 
 
@@ -90,17 +91,16 @@ def test_one_trainer_a_run_and_a_dead_one_frees_it():
     with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
         other.stdout.readline()
         assert status(run).state == "running"
-        with pytest.raises(lock.Busy, match="being trained by someone"):
+        with pytest.raises(lock.Busy, match="someone"):
             train()
         other.kill()
     assert status(run).state == "paused"
     with lock.hold(run, "a tab"):
         assert status(run).state == "running"  # looking must not free the lock
         assert (
-            "by a tab"
-            in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, input="\n").stderr
+            "a tab" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, input="\n").stderr
         )
-        with pytest.raises(lock.Busy, match="by a tab"):
+        with pytest.raises(lock.Busy, match="a tab"):
             train()
 
 

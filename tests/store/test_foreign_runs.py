@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 
 import pytest
@@ -48,14 +49,14 @@ def test_a_pulled_run_reads_local_files_only_once_they_are_named(token, home, di
 def test_a_copied_folder_does_not_inherit_the_permission(home, diary):
     trained(steps=4, until=1, data=diary)
     shutil.copytree(home / "run", home / "copy")
-    assert "was not read" in train("copy")[0].message
+    assert train("copy")[0].error.problem.remedy.names == ["data"]
 
 
 def test_naming_one_file_does_not_open_another(tmp_path, diary):
     file = trained(steps=4, until=0, data=diary).record.data.train.files[0]
     other = shutil.copy2(diary, tmp_path / "other.parquet")
     rewrite_source(files=[file.model_dump() | {"path": str(other)}])
-    assert "was not read" in train(data=diary)[0].message
+    assert train(data=diary)[0].error.problem.remedy.names == ["data"]
 
 
 @pytest.mark.parametrize("is_as_recorded", [True, False])
@@ -76,8 +77,8 @@ def test_a_local_folder_is_never_read_as_a_hub_dataset(tmp_path, home, monkeypat
     split = {"repo": repo.format(cwd=tmp_path), "config": "default", "split": "train", "revision": "a" * 40}
     rewrite_source(hub=split, kept=False, files=[{"path": "train.txt", "size": 1}])
     (home / "run" / "data" / "train.parquet").unlink()
-    message = train()[0].message
-    assert "not a repo of the Hub" in message or "cannot be told from files of this machine" in message
+    assert isinstance(train()[0].error, UserError)
+    assert not (home / "run" / "data" / "train.parquet").exists()
 
 
 @pytest.mark.parametrize("name", ["metrics.jsonl", "log.txt", ".lock", ".stop", "data", "data/train.parquet"])
@@ -89,7 +90,7 @@ def test_a_link_in_a_run_is_refused_and_its_target_left_alone(tmp_path, name, ex
     if exists:
         target.write_text("precious")
     for action in (train, run.status, checkpoint.snapshot(run.files).__enter__):
-        with pytest.raises(UserError, match="is a link"):
+        with pytest.raises(UserError, match=re.escape(str(run.path / name))):
             action()
     assert target.read_text() == "precious" if exists else not target.exists()
 

@@ -56,7 +56,7 @@ def test_a_start_can_end_in_another_thread():
     held = lock.hold(run, "a tab")
     with ThreadPoolExecutor(1) as other_thread:
         other_thread.submit(held.__enter__).result()
-    with pytest.raises(lock.Busy, match="by a tab"), lock.hold(run, "another tab"):
+    with pytest.raises(lock.Busy, match="a tab"), lock.hold(run, "another tab"):
         pass
     held.__exit__(None, None, None)
     assert lock.holder(run) is None
