@@ -84,7 +84,8 @@ class TestEveryFormat:
     def test_the_choice_is_shown_once_with_a_preview(self, tmp_path, suffix, count):
         said = []
         trained_on(saved(tmp_path, suffix, [{"n": 1, "body": LONG}] * count), notify=said.append)
-        assert said == [f"a{suffix}: the text is under 'body', and begins {LONG!r}. It leaves out the column 'n'."]
+        [notice] = said
+        assert all(part in notice for part in (f"a{suffix}", "'body'", LONG, "'n'"))
 
     def test_padding_is_left_out(self, tmp_path, suffix, count):
         record = {"input_ids": [0, 7, 8, 0], "attention_mask": [0, 1, 1, 0]}
@@ -110,15 +111,17 @@ def test_a_stored_run_is_not_asked_and_keeps_its_column(tmp_path, key):
 
 def test_a_short_list_beside_the_text_is_not_taken_for_the_records(tmp_path):
     assert documents(tmp_path, "a.json", json.dumps({"text": LONG, "by": [{"name": "Me"}]})) == [LONG]
-    with pytest.raises(ColumnNeeded, match="one of: essay, tags"):
+    with pytest.raises(ColumnNeeded) as asked:
         documents(tmp_path, "a.json", json.dumps({"essay": LONG, "tags": ["sun"]}))
+    assert asked.value.choices == ["essay", "tags"]
 
 
 def test_a_streamed_dataset_asks_for_its_column_and_shows_it(hub, tmp_path):
     path = saved(tmp_path, ".parquet", [{"text": "Sun", "post": {"full": LONG}}] * 200)
     hub.add("owner/posts", {"train.parquet": path.read_bytes()}, "dataset")
-    with pytest.raises(ColumnNeeded, match="much more text"):
+    with pytest.raises(ColumnNeeded) as asked:
         describe("owner/posts", ReadOptions())
+    assert asked.value.choices == ["post.full", "text"]
     for column, text in (("text", "Sun"), ("post.full", LONG)):
         found = describe("owner/posts", ReadOptions(column))
         assert (found.column, found.preview) == (column, text)

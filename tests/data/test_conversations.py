@@ -14,6 +14,7 @@ from nanogpt.data.corpus import Corpus
 from nanogpt.data.description import describe
 from nanogpt.data.readers import ReadOptions, read, read_records
 from nanogpt.data.readers.columns import ColumnNeeded
+from nanogpt.data.readers.conversations import ChatColumnsNeeded
 from nanogpt.data.readers.records import conversations_in
 from nanogpt.data.resolve import resolve_source
 from nanogpt.data.restore import restore
@@ -114,7 +115,7 @@ def test_a_stored_run_goes_on_reading_such_a_file_as_text(tmp_path):
 @pytest.mark.parametrize("suffix", [".jsonl", ".parquet", ".csv", ".xlsx"])
 def test_other_columns_are_asked_for_and_can_be_mapped(tmp_path, suffix):
     path = saved(tmp_path, suffix, [{"Frage": QUESTION, "Antwort": ANSWER, "Rolle": "Be brief."}])
-    with pytest.raises(ColumnNeeded, match="prompt_column") as asked:
+    with pytest.raises(ChatColumnsNeeded) as asked:
         conversations(path, prompt_column="Frage")
     assert asked.value.choices == ["Frage", "Antwort", "Rolle"]
     mapped = conversations(path, prompt_column="frage", response_column="Antwort", system_column="Rolle")
@@ -122,7 +123,7 @@ def test_other_columns_are_asked_for_and_can_be_mapped(tmp_path, suffix):
 
 
 def test_two_columns_that_could_be_the_response_are_not_guessed_between(tmp_path):
-    with pytest.raises(ColumnNeeded, match="both 'response' and 'answer'"):
+    with pytest.raises(ChatColumnsNeeded, match=r"'response'.*'answer'"):
         conversations(saved(tmp_path, ".jsonl", [{"question": "Why?", "answer": "So.", "response": "Thus."}]))
 
 
@@ -132,8 +133,9 @@ def test_a_cell_holds_messages_as_json_or_as_pandas_writes_them(tmp_path, writte
 
 
 def test_a_list_of_staff_is_not_taken_for_messages(tmp_path):
-    with pytest.raises(ColumnNeeded, match="could be the text"):
+    with pytest.raises(ColumnNeeded) as asked:
         conversations(saved(tmp_path, ".jsonl", [{"essay": ANSWER, "staff": [{"role": "editor", "name": "Ann"}]}]))
+    assert asked.value.problem.remedy.names[0] == "text_column"
 
 
 @pytest.mark.parametrize("suffix", [".jsonl", ".parquet"])
@@ -169,7 +171,7 @@ def test_a_broken_record_gets_its_file_line_and_cause(tmp_path, broken, cause):
 def test_rows_with_no_response_are_counted(tmp_path):
     path, said = saved(tmp_path, ".csv", [{"question": "Why?", "answer": text} for text in ("So.", "", " ")]), []
     assert conversations(path, notify=said.append) == [chat("Why?", "So.")]
-    assert said[-1] == "a.csv: passed over 2 rows with no prompt or no response, first at line 3."
+    assert all(part in said[-1] for part in ("a.csv", "2 rows", "line 3"))
 
 
 def test_conversations_and_text_are_not_mixed(tmp_path):
@@ -186,7 +188,7 @@ def test_a_workbook_reads_as_people_keep_it(tmp_path):
     path, said = workbook(tmp_path / "a.xlsx", rows, [["Notes"]]), []
     expected = [chat("When?", "2024-02-01"), chat("How many?", "3"), chat("Lines?", "One\nTwo")]
     assert conversations(path, notify=said.append) == expected
-    assert "has 2 sheets" in said[0]
+    assert said[0].remedy.names == ["sheet"]
     assert next(read_records(path, ReadOptions()))[0] == "row 4"
 
 

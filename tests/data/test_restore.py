@@ -10,7 +10,7 @@ from nanogpt.data import resolve
 from nanogpt.data.corpus import Corpus
 from nanogpt.data.readers import Piece, ReadOptions
 from nanogpt.data.resolve import resolve_source
-from nanogpt.data.source import Source
+from nanogpt.data.source import DataChanged, Source
 from tests.released import sources
 from tests.released.test_released import released
 from tests.runs import documents, parquet, train, trained, weights
@@ -49,14 +49,14 @@ def test_a_copy_that_comes_out_differently_is_refused_every_time(folder, home, m
     trained(data=str(folder), steps=4, until=2)
     (home / "run" / "data" / "train.parquet").unlink()
     misread(monkeypatch)
-    assert ["no longer reads as the text" in train()[0].message for _ in range(2)] == [True, True]
+    assert [type(train()[0].error) for _ in range(2)] == [DataChanged] * 2
 
 
 def test_validation_tokens_that_come_out_differently_are_refused(folder, home, monkeypatch):
     trained(data=str(folder), steps=4, until=2)
     (home / "run" / "data" / "validation.safetensors").unlink()
     monkeypatch.setattr("nanogpt.data.split.MAX_VALIDATION_TOKENS", 10)
-    assert "no longer reads as the text" in train()[0].message
+    assert isinstance(train()[0].error, DataChanged)
 
 
 def test_a_run_keeps_to_its_files_when_its_folder_gains_one_or_moves(folder, home, tmp_path):
@@ -64,7 +64,7 @@ def test_a_run_keeps_to_its_files_when_its_folder_gains_one_or_moves(folder, hom
     (folder / "val.txt").write_text(TEXTS[0])
     trained(data=str(folder), steps=4, until=1)
     (folder / "b.txt").write_text("more")
-    assert "does not read b.txt" in train(until=2)[1]
+    assert "b.txt" in train(until=2)[1]
     shutil.rmtree(home / "run" / "data")
     assert trained(data=str(folder.rename(tmp_path / "moved"))).record.step == 4
 
@@ -87,7 +87,7 @@ def test_a_released_run_converts_its_own_files_again_and_says_what_is_unchecked(
 
 def test_a_released_run_never_gets_other_text(released_csv, monkeypatch):
     misread(monkeypatch)
-    assert "no longer reads as the text" in train(data=released_csv)[0].message
+    assert isinstance(train(data=released_csv)[0].error, DataChanged)
 
 
 def test_a_source_stored_without_masked_keeps_its_padding(tmp_path):
@@ -107,7 +107,8 @@ def test_a_dataset_whose_revision_is_gone_goes_on_only_with_the_same_files(hub):
     repo = hub.add("owner/texts", {"train.parquet": content}, "dataset")
     trained(data="owner/texts", steps=4, until=2)
     squash(repo, {"train.parquet": content[:100] + b"X" + content[101:]})
-    assert "train.parquet has changed since" in train()[0].message
+    error = train()[0].error
+    assert isinstance(error, DataChanged) and "train.parquet" in error.problem
     squash(repo, {"train.parquet": content})
     assert trained().record.data.train.hub.revision == repo.head
 

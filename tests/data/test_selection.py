@@ -202,9 +202,9 @@ def test_a_small_file_gives_validation_only_its_share(size, tmp_path, hub):
 def test_a_default_tokenizer_that_suits_the_text_badly_is_named(tmp_path, hub):
     english = sample_text()[:40_000]
     write(tmp_path, {"en.txt": english, "ru.txt": english.translate({c: c + 975 for c in range(97, 123)})})
-    assert "suits this text badly" in drafted(tmp_path, data=tmp_path / "ru.txt")[2]
-    assert "badly" not in drafted(tmp_path, data=tmp_path / "ru.txt", tokenizer="gpt2")[2]
-    assert "badly" not in drafted(tmp_path, data=tmp_path / "en.txt")[2]
+    assert "BPE" in drafted(tmp_path, data=tmp_path / "ru.txt")[2]
+    assert "BPE" not in drafted(tmp_path, data=tmp_path / "ru.txt", tokenizer="gpt2")[2]
+    assert "BPE" not in drafted(tmp_path, data=tmp_path / "en.txt")[2]
 
 
 def test_spelled_out_end_markers_are_named(tmp_path, hub):
@@ -222,5 +222,5 @@ def test_the_column_is_shown_with_a_preview_and_stored(kind, tmp_path, hub):
     hub.add("owner/stories", {name: content}, "dataset")
     _, said = train(data="owner/stories" if "hub" in kind else str(write(tmp_path, {name: content}) / name), until=0)
     source = latest().record.data.train
-    assert "under 'story', and begins 'Once upon a time'" in said
+    assert "'story'" in said and "'Once upon a time'" in said
     assert (source.column or source.files[0].column) == "story"

@@ -12,6 +12,7 @@ from safetensors.numpy import load_file
 from transformers import PreTrainedTokenizerFast
 
 from nanogpt.data import resolve, restore
+from nanogpt.data.source import DataChanged, digest
 from nanogpt.data.tokenizer import Tokenizer, gpt2_tokenizer
 from nanogpt.store.run import RunFolder
 from tests.runs import add_fineweb, cli, documents, flags, latest, parquet, rows, train, trained, weights
@@ -73,8 +74,9 @@ def test_a_hub_datasets_own_validation_split_config_and_column_are_used(hub):
     files = {f"{config}/{name}": content for config in ("one", "two") for name, content in files.items()}
     hub.add("owner/quiz", files | {"README.md": f"{card}---\n".encode()}, "dataset")
     assert "['one', 'two']" in train(data="owner/quiz")[0].message
-    assert "one of: train, validation" in train(data="owner/quiz:two", split="dev")[0].message
-    assert "one of: answer, riddle" in train(data="owner/quiz:two")[0].message
+    remedy = train(data="owner/quiz:two", split="dev")[0].error.problem.remedy
+    assert (remedy.names, remedy.values) == (["split"], {"choices": "train, validation"})
+    assert train(data="owner/quiz:two")[0].error.choices == ["answer", "riddle"]
     current = trained(data="owner/quiz:two", text_column="answer", steps=1)
     tokens = load_file(RunFolder.named("run").data / "validation.safetensors")["tokens"]
     assert Tokenizer.load(current.folder).decode(tokens.tolist()) == "nobody at all"
@@ -87,16 +89,17 @@ def test_changed_data_is_noticed_and_moved_data_is_accepted(kind, tmp_path, hub)
     shutil.copy(path, tmp_path / f"moved.{kind}")
     with open(path, "r+b") as file:  # noqa: PTH123
         file.write(b"X")
-    assert "has changed since this run began" in train()[0].message and latest() == before
+    assert isinstance(train()[0].error, DataChanged) and latest() == before
     assert trained(data=str(tmp_path / f"moved.{kind}")).record.step == 9
 
 
 def test_a_resume_does_not_read_the_source_again(tmp_path, hub, monkeypatch):
     path = source_of("txt", tmp_path, hub)
     trained(data=path, steps=9, until=2)
-    monkeypatch.setattr(restore, "digest", None)
+    hashed = []
+    monkeypatch.setattr(restore, "digest", lambda file: hashed.append(str(file)) or digest(file))
     monkeypatch.setattr(resolve, "read", None)
-    assert trained().record.step == 9
+    assert trained().record.step == 9 and path not in hashed
 
 
 def test_a_lost_copy_is_made_again(tmp_path, hub):
@@ -161,7 +164,8 @@ def test_a_hub_tokenizer_with_ids_over_65535_and_an_opening_token(tmp_path, hub)
 
 def test_ids_that_the_tokenizer_lacks_are_refused(tmp_path):
     np.full(9000, 60_000, np.uint16).tofile(tmp_path / "a.bin")
-    assert "token ids from 60000 to 60000" in train(data=str(tmp_path / "a.bin"))[0].message
+    problem = train(data=str(tmp_path / "a.bin"))[0].error.problem
+    assert "60000" in problem.text and problem.remedy.names == ["tokenizer"]
 
 
 @pytest.mark.slow

@@ -49,7 +49,7 @@ def test_a_late_line_in_an_unknown_code_page_is_refused(tmp_path):
 def test_windows_1252_is_never_assumed_in_silence(tmp_path):
     said = []
     assert documents(tmp_path, "a.txt", GERMAN.encode("cp1252"), notify=said.append) == [GERMAN]
-    assert "1252" in said[0]
+    assert "1252" in said[0] and said[0].remedy.names == ["encoding"]
 
 
 def test_a_stored_run_goes_on_in_windows_1252_however_odd_its_text_looks(tmp_path):
@@ -68,7 +68,7 @@ def test_a_zip_reads_as_a_folder_of_its_members(tmp_path):
     members = {"d/train.jsonl": LINES, "d/b.txt": "B", "d/test.txt": "T", "d/c.png": "\0", "__MACOSX/d/._b.txt": "M"}
     said = []
     assert describe(zipped(tmp_path / "a.zip", members), ReadOptions(notify=said.append)).documents == 3
-    assert said[0].startswith("a.zip: passed over 1 file")
+    assert said[0].startswith("a.zip") and "c.png" in said[0]
 
 
 def test_what_unpacks_too_far_is_refused(tmp_path, monkeypatch):
