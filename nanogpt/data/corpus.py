@@ -18,7 +18,8 @@ import numpy as np
 from nanogpt.data import hub_datasets
 from nanogpt.data.earlier_rules import stored_reading
 from nanogpt.data.readers import Piece, ReadOptions
-from nanogpt.data.shards import ParquetShard, Shard, TokenShard
+from nanogpt.data.readers.parquet import ParquetShard
+from nanogpt.data.shards import Shard, TokenShard
 from nanogpt.data.source import Source
 
 BAND_SHARDS = 16

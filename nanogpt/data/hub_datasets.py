@@ -31,7 +31,7 @@ def _find_splits(name: str, reading: ReadOptions) -> dict[str, Source]:
             builder = _datasets().load_dataset_builder(repo, config or None, revision=info.sha)
     except (ValueError, RuntimeError, FileNotFoundError) as error:
         raise UserError(f"The dataset {name} cannot be used (name a config as OWNER/NAME:CONFIG): {error}") from None
-    files = _files_of(info)
+    files, config = _files_of(info), builder.config.name
     licence = info.card_data.get("license") if info.card_data else None
     licence = licence[0] if isinstance(licence, list) and licence else licence
     sources = {}
@@ -39,14 +39,9 @@ def _find_splits(name: str, reading: ReadOptions) -> dict[str, Source]:
         paths = sorted(url.partition(f"@{info.sha}/")[2] for url in urls)
         if not all(paths):
             raise UserError(f"The dataset {name} points to files outside its repo. Download them, and give the folder.")
-        sources[str(split)] = Source(
-            name=name,
-            files=tuple(files.get(path) or File(path=path, size=0) for path in paths),
-            hub=HubSplit(
-                repo=repo, config=builder.config.name, split=str(split), revision=str(info.sha), licence=licence or None
-            ),
-            column=reading.column,
-        )
+        pinned = HubSplit(repo=repo, config=config, split=str(split), revision=str(info.sha), licence=licence or None)
+        its_files = tuple(files.get(path) or File(path=path, size=0) for path in paths)
+        sources[str(split)] = Source(name=name, files=its_files, hub=pinned, column=reading.column)
     is_declared = info.card_data and info.card_data.get("configs")
     return sources if is_declared or "train" in sources else _with_unnamed(sources, files)
 
@@ -67,12 +62,8 @@ def _with_unnamed(sources: dict[str, Source], files: dict[str, File]) -> dict[st
 
 
 def _files_of(info: DatasetInfo) -> dict[str, File]:
-    return {
-        file.rfilename: File(
-            path=file.rfilename, size=file.size or 0, digest=file.lfs.sha256 if file.lfs else file.blob_id or ""
-        )
-        for file in info.siblings or []
-    }
+    files = ((each.rfilename, each.size, each.lfs.sha256 if each.lfs else each.blob_id) for each in info.siblings or [])
+    return {path: File(path=path, size=size or 0, digest=digest or "") for path, size, digest in files}
 
 
 def choose_splits(name: str, reading: ReadOptions, wanted: str | None) -> tuple[Source, Source | None]:

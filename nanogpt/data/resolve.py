@@ -10,10 +10,10 @@ from nanogpt.config.settings import REPO_ID, SAMPLE
 from nanogpt.data import hub_datasets, selection
 from nanogpt.data.readers import FORMATS, Piece, ReadOptions, format_of, read
 from nanogpt.data.readers.columns import pieces_of
-from nanogpt.data.readers.parquet import check_parquet_size
+from nanogpt.data.readers.parquet import check_parquet_size, shard_in_place
 from nanogpt.data.readers.records import UNNAMED, ChatColumns
 from nanogpt.data.selection import find_splits, for_training
-from nanogpt.data.shards import SMALL_BYTES, Shard, TokenShard, shard_in_place, write_shard
+from nanogpt.data.shards import SMALL_BYTES, Shard, TokenShard, write_shard
 from nanogpt.data.source import HUB_PREFIX, File, Source, digest
 from nanogpt.io.unpacking import unzipped
 

@@ -171,9 +171,7 @@ def split_by_name(listing: Listing, rules: Rules = TODAYS_RULES) -> Splits:
     training = {name for each in names.values() for name in each if name.split == "train"}
     splits = Splits([], [], [])
     for path, each in names.items():
-        held_out = (
-            name.split for name in each if name.split and (name.has_sibling(training) or not rules.pairs_splits)
-        )
+        held_out = (n.split for n in each if n.split and (n.has_sibling(training) or not rules.pairs_splits))
         getattr(splits, next(held_out, "train")).append(path)
     return splits if splits.train else Splits(list(listing), [], [])
 

@@ -1,10 +1,8 @@
 """Shards: files with random access to blocks of bounded size."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO
 
 import numpy as np
 import pyarrow as pa
@@ -12,29 +10,16 @@ import pyarrow.parquet as pq
 import xxhash
 
 from nanogpt.data.readers import Piece
-from nanogpt.data.readers.chat_rows import Row, conversations_of
-from nanogpt.data.readers.columns import ENDS, LOOK_AHEAD, MASK, show_column
-from nanogpt.data.readers.conversations import kind_of, show_layout
-from nanogpt.data.readers.parquet import (
-    decoding_parquet,
-    holds_tokens,
-    parquet_column,
-    parquet_records,
-    rows_of,
-    streamed,
-)
-from nanogpt.data.readers.records import PIECE_LENGTH, Content, Conversation, Layout, ReadOptions, cut_up
+from nanogpt.data.readers.columns import ENDS
+from nanogpt.data.readers.parquet import CONVERSATION, ParquetShard
+from nanogpt.data.readers.records import PIECE_LENGTH, Content, Conversation, cut_up
 from nanogpt.errors import UserError
 from nanogpt.io.files import atomic_write
 
 BLOCK_BYTES = 2**20  # the size of a row group in `write_shard`
-MAX_BLOCK_BYTES = 16 * 2**20  # a larger row group is read as several blocks
 BYTES_PER_TOKEN = 4  # nominal, to compare the size of token ids with that of text
-CONVERSATION = "conversation_json"  # the column of conversations in `write_shard`
 SMALL_BYTES = 32_000  # a source under this size is cut finer, or one piece would exceed its validation share
 _FINE_LENGTH = 32
-
-Opener = Callable[[], AbstractContextManager[IO[bytes]]]
 
 
 def size_of(content: Content) -> int:
@@ -52,101 +37,6 @@ def joined(pieces: Iterable[Piece]) -> Iterator[Piece]:
             if len(whole):
                 yield Piece(whole, ends)
             parts = []
-
-
-class ParquetShard:
-    """A block is a row group, or an equal part of an oversized one. With a `layout`, its rows are conversations."""
-
-    def __init__(self, name: str, open_file: Opener, reading: ReadOptions, layout: Layout | None = None) -> None:
-        self._name, self._open, self._rules, self.layout = name, open_file, reading.rules, layout
-        with decoding_parquet(name), open_file() as file:
-            parquet = pq.ParquetFile(file)
-            self._footer, schema = parquet.metadata, parquet.schema_arrow
-        self.column = None if layout else parquet_column(name, schema, reading.column)
-        self._has_tokens = not layout and holds_tokens(schema.field(self.column).type)
-        self.has_pieces = not layout and ENDS in schema.names  # of bounded length, and not whole documents
-        self.has_mask = reading.masked and self._has_tokens and MASK in schema.names
-        if layout:
-            is_whole = self._rules.reads_whole_records
-            self._columns = [name for name in schema.names if name in layout or (is_whole and kind_of(name))]
-            if missing := {layout.prompt, layout.response} - {None, *self._columns}:
-                raise UserError(f"{name} has no column {missing.pop()!r}, as the dataset's first file has.")
-        else:
-            self._columns = [self.column, *[ENDS] * self.has_pieces, *[MASK] * self.has_mask]
-        starts = tuple(f"{column}." for column in (self._columns if layout else [self.column]))
-        leaves = [n for n, leaf in enumerate(self._footer.schema) if f"{leaf.path}.".startswith(starts)]
-        leaves = leaves if layout else leaves[:1]  # those whose size decides the blocks
-
-        self._blocks: list[tuple[int, range]] = []
-        self.is_bounded = True
-        for number in range(self._footer.num_row_groups):
-            group = self._footer.row_group(number)
-            parts = -(-sum(group.column(leaf).total_uncompressed_size for leaf in leaves) // MAX_BLOCK_BYTES) or 1
-            self.is_bounded &= parts == 1
-            edges = [group.num_rows * part // parts for part in range(parts + 1)]
-            self._blocks += [(number, range(a, b)) for a, b in itertools.pairwise(edges) if a < b]
-        self.rows = [len(rows) for _, rows in self._blocks]  # in each block
-
-    def read(self, block: int) -> list[Piece]:
-        group, rows = self._blocks[block]
-        buffer = 0 if self.is_bounded else MAX_BLOCK_BYTES  # 0 fetches the column in one request
-        with decoding_parquet(self._name), self._open() as file:
-            parquet = pq.ParquetFile(
-                file, metadata=self._footer, buffer_size=buffer, pre_buffer=False, page_checksum_verification=True
-            )
-            batches = parquet.iter_batches(1024, [group], self._columns, use_threads=False)
-            pieces = itertools.chain.from_iterable(map(self._pieces, batches))
-            return list(itertools.islice(pieces, rows.start, rows.stop))
-
-    def _pieces(self, batch: pa.RecordBatch) -> Iterator[Piece]:
-        if self.layout:
-            records = rows_of(batch, self._rules) if self._rules.reads_whole_records else batch.to_pylist()
-            return (Piece(self._conversation(Row(record, self.layout, self._name)), True) for record in records)
-        column = batch[self.column]
-        if self._has_tokens:
-            contents = [row.values.to_numpy() if row.is_valid else np.empty(0, np.uint32) for row in column]
-            if self.has_mask:
-                masks = batch[MASK].to_pylist()
-                contents = [_unmasked(ids, mask, self._name) for ids, mask in zip(contents, masks, strict=True)]
-        else:
-            contents = [text.decode() if isinstance(text, bytes) else text or "" for text in column.to_pylist()]
-        if self._columns == [CONVERSATION, ENDS]:
-            return (Piece(Conversation(text), True) for text in contents)
-        if self.has_pieces:
-            return map(Piece, contents, batch[ENDS].to_pylist())
-        return (Piece("" if isinstance(text, str) and text.isspace() else text, True) for text in contents)
-
-    def _conversation(self, row: Row) -> str:
-        """A broken row reads as blank, since nobody can mend it under a run."""
-        with suppress(UserError):
-            return Conversation.of(messages) if (messages := row.messages(self._rules)) else ""
-        return ""
-
-
-def shard_in_place(name: str, open_file: Opener, reading: ReadOptions, *, takes_chat: bool) -> ParquetShard | None:
-    """Chooses and shows a parquet file's columns. None if it needs converting, as when its text is nested."""
-    with decoding_parquet(name), open_file() as file:
-        parquet = streamed(file)
-        first, schema = list(itertools.islice(parquet_records(parquet, reading), LOOK_AHEAD)), parquet.schema_arrow
-    if layout := show_layout(name, first, reading):
-        if not takes_chat:
-            return None
-        sample = name if len(first) < LOOK_AHEAD else f"{name} (its first {LOOK_AHEAD} rows)"
-        list(conversations_of(first, layout, sample, reading))  # for its refusals and notices
-        return ParquetShard(name, open_file, reading, layout)
-    column, is_flat = show_column(name, first, reading) if first else reading.column, False
-    with suppress(UserError):
-        is_flat = parquet_column(name, schema, column) == parquet_column(name, schema, reading.column)
-    return ParquetShard(name, open_file, reading) if is_flat else None
-
-
-def _unmasked(ids: np.ndarray, mask: object, name: str) -> np.ndarray:
-    """`ids` without their padding."""
-    if mask is None:
-        return ids
-    if not isinstance(mask, list) or len(mask) != len(ids):
-        raise UserError(f"{name} has a row whose {MASK} does not match its token ids. Mend or drop that column.")
-    return ids[np.array(mask, bool)]
 
 
 class TokenShard:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nanogpt.data.chat.packing import Fitter, pack
-from nanogpt.data.chat.template import ChatTemplate, Rendered
+from nanogpt.data.chat.template import ChatTemplate
 from nanogpt.data.corpus import WINDOW_BLOCKS, Corpus, ShardBlock, T, band_blocks, bands, shuffled
 from nanogpt.data.readers import Piece
 from nanogpt.data.readers.records import LONG_CONVERSATION, conversations_in
@@ -75,7 +75,7 @@ class DatasetStats:
         """Whole documents from each sampled block or, if the documents are too long for that, the tail."""
         target = max(1, min(share * self.bytes, _MAX_VALIDATION_BYTES))
         spans = [_last_documents(block, pieces, target / len(self.sample)) for block, pieces in self.sample.items()]
-        if total_size(_pieces_in(spans, self.read)) < target / 2:
+        if _size(_pieces_in(spans, self.read)) < target / 2:
             return self._tail(target, limit=min(_OVERSHOOT * share, 0.5) * self.bytes)
         return tuple(span for span in spans if span.start < span.stop)
 
@@ -118,8 +118,8 @@ class DatasetStats:
         if self.scale == 1 or (exact and self._is_countable):
             return sum(len(tokens) for each in self.training_blocks(held_out) for tokens in tokenize(each, tokenizer))
         some = [piece for pieces in self.sample.values() for piece in pieces[: len(pieces) // 8 + 1]]
-        tokens_per_byte = sum(map(len, tokenize(some, tokenizer))) / max(1, total_size(some))
-        return round(tokens_per_byte * (self.bytes - total_size(_pieces_in(held_out, self.read))))
+        tokens_per_byte = sum(map(len, tokenize(some, tokenizer))) / max(1, _size(some))
+        return round(tokens_per_byte * (self.bytes - _size(_pieces_in(held_out, self.read))))
 
 
 def _last_documents(block: ShardBlock, pieces: list[Piece], target: float) -> Span:
@@ -127,7 +127,7 @@ def _last_documents(block: ShardBlock, pieces: list[Piece], target: float) -> Sp
     edges = [row + 1 for row, piece in enumerate(pieces) if piece.ends] or [0]
     start, size = edges[-1], 0
     for edge in reversed(edges[:-1]):
-        more = total_size(pieces[edge:start])
+        more = _size(pieces[edge:start])
         if size >= target or size + more > _OVERSHOOT * target:
             break
         start, size = edge, size + more
@@ -147,7 +147,7 @@ def up_to(limit: float, items: Iterable[T], size: Callable[[T], int]) -> Iterato
             return
 
 
-def total_size(pieces: Iterable[Piece]) -> int:
+def _size(pieces: Iterable[Piece]) -> int:
     return sum(size_of(piece.content) for piece in pieces)
 
 
@@ -166,10 +166,7 @@ class ChatStats:
         drawn = conversations_in(shuffled(pieces, 0)[:count])
         self.conversations = list(up_to(_MEASURED_MESSAGES, drawn, lambda each: min(len(each), _MEASURED_TOKENS)))
         self.total = round(stats.scale * len(pieces))  # to train on
-
-    @functools.cached_property
-    def _fitted(self) -> list[tuple[Rendered | None, bool]]:
-        return [self.template.render_within(messages, _MEASURED_TOKENS) for messages in self.conversations]
+        self._fitted = [template.render_within(messages, _MEASURED_TOKENS) for messages in self.conversations]
 
     def lengths(self) -> list[int]:
         """In tokens, up to one more than `_MEASURED_TOKENS`. One that is not trained on has none."""

@@ -106,7 +106,7 @@ def test_long_documents_are_held_out_whole(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("is_local", [True, False])
 def test_an_oversized_row_group_is_read_in_bounded_blocks(tmp_path, monkeypatch, hub, is_local):
-    monkeypatch.setattr(shards, "MAX_BLOCK_BYTES", 20_000)
+    monkeypatch.setattr("nanogpt.data.readers.parquet.MAX_BLOCK_BYTES", 20_000)
     monkeypatch.setattr(shards, "BLOCK_BYTES", 20_000)
     texts = documents(600)
     (tmp_path / "a.parquet").write_bytes(parquet(texts, group=600))
