@@ -1,20 +1,20 @@
-"""Exports a model as a `transformers` folder, and streams files as a zip archive."""
+"""Exports a model as a `transformers` folder that gives the same logits, and streams files as a zip archive."""
 
 import io
-import os
 import shutil
-import tempfile
 import zipfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from nanogpt.errors import UserError
-from nanogpt.export.verify import check_logits
 from nanogpt.io.files import atomic_write
 from nanogpt.model.adapter import read_adapter
-from nanogpt.model.folder import spec_for_config
-from nanogpt.store.checkpoint import DESCRIPTION_FILES, MODEL_FILES
+from nanogpt.store.checkpoint import DESCRIPTION_FILES, MODEL_FILES, scratch
+from nanogpt.store.run import RunFolder
+
+TOLERANCE = 1e-3  # absolute and relative; rounding in fp32 stays far below it
+MAX_TOKENS = 1024
 
 
 @contextmanager
@@ -34,10 +34,9 @@ def merged(model: Path) -> Iterator[Path]:
     if read_adapter(model) is None:
         yield model
         return
-    # On the run's disk, and named so that the next Start removes it if this process dies.
-    with tempfile.TemporaryDirectory(prefix=f".scratch-{os.getpid()}-snapshot-", dir=model.parent) as folder:
-        _merge(model, Path(folder))
-        yield Path(folder)
+    with scratch(RunFolder(model.parent), "snapshot") as folder:  # a Start removes it only if this process dies
+        _merge(model, folder)
+        yield folder
 
 
 def _merge(adapter: Path, out: Path) -> None:
@@ -50,20 +49,55 @@ def _merge(adapter: Path, out: Path) -> None:
     check_logits(out, original=adapter)
 
 
-def export_folder(model: Path, out: Path, *, check: Callable[[Path], None] = check_logits) -> Path:
-    """A caller that must not run torch in its own process passes a `check` that runs `check_logits` in another."""
+def export_folder(model: Path, out: Path) -> Path:
     if read_adapter(model) is not None:
         with new_folder(out) as folder:
             _merge(model, folder)
         return out
-    from nanogpt.model.folder import read_config
+    from nanogpt.model.folder import read_config, spec_for_config
 
-    check(model)
+    check_logits(model)
     with new_folder(out) as folder:
         for name in MODEL_FILES:
             shutil.copyfile(model / name, folder / name)  # not linked: an edit must not reach the run
         spec_for_config(read_config(model)).write_code(folder)
     return out
+
+
+def check_logits(folder: Path, original: Path | None = None) -> None:
+    """Refuse a model whose logits in `transformers` are not ours, as once its code is changed. On the CPU, in fp32.
+
+    Given the `original` adapter that was merged into `folder`, nanogpt runs that instead.
+    """
+    import torch
+
+    from nanogpt.model import hf
+    from nanogpt.model.folder import load_model
+
+    try:
+        reference = hf.load(folder, "it")
+    except UserError as error:
+        raise _refusal(f"transformers cannot load it ({str(error).splitlines()[0]})") from None
+    config = reference.config.get_text_config()
+    length = min(getattr(config, "max_position_embeddings", MAX_TOKENS), MAX_TOKENS)
+    tokens = torch.randint(config.vocab_size, (1, length), generator=torch.Generator().manual_seed(0))
+    prompts = [tokens[:, :end] for end in (1, 4, 16, length)]
+    with torch.no_grad():
+        expected = torch.cat([reference(prompt, logits_to_keep=1).logits[:, -1] for prompt in prompts])
+        del reference  # one model in memory at a time
+        model = load_model(original or folder).eval()
+        actual = torch.cat([model.next_logits(prompt)[0] for prompt in prompts])
+    if not torch.allclose(actual, expected, rtol=TOLERANCE, atol=TOLERANCE):
+        raise _refusal(
+            f"its logits in transformers differ from nanogpt's by up to {(actual - expected).abs().max():.2g}"
+        )
+
+
+def _refusal(reason: str) -> UserError:
+    return UserError(
+        f"This model was not exported: {reason}. The run is untouched, and nanogpt can still sample from it. "
+        "If you changed the model's code, only a model that equals its transformers class can be exported."
+    )
 
 
 class _Pipe(io.RawIOBase):

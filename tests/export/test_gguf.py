@@ -15,8 +15,9 @@ def folder(tmp_path):
 
 def test_an_existing_file_is_refused(tmp_path, folder):
     (tmp_path / "a.gguf").write_text("mine")
-    with pytest.raises(UserError, match="already exists"):
+    with pytest.raises(UserError, match=r"a\.gguf"):
         export_gguf(folder, tmp_path / "a.gguf", "run")
+    assert (tmp_path / "a.gguf").read_text() == "mine"
 
 
 def test_someones_own_modelfile_is_left_alone(tmp_path, folder):

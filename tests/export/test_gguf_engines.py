@@ -82,7 +82,7 @@ def test_each_family_gives_our_reply_and_stops(tmp_path, ollama, family):
 def test_smollm2_gives_our_reply_and_stops(tmp_path, ollama, real_model):
     folder = shutil.copytree(real_model("HuggingFaceTB/SmolLM2-135M-Instruct"), tmp_path / "model")
     transformers.AutoConfig.from_pretrained(folder).save_pretrained(folder)  # as a run stores it
-    file = export_gguf(folder, tmp_path / "a.gguf", "run", quantize="f16", check=lambda _: None)  # q8_0 flips near ties
+    file = export_gguf(folder, tmp_path / "a.gguf", "run", quantize="f16")  # q8_0 flips near ties
     assert_both_chat_as_we_do(folder, file, ollama, QUESTION)
 
 

@@ -1,23 +1,38 @@
 """For each family of models: which of llama.cpp's graphs computes it, with what settings and tensors."""
 
 import math
-from typing import Any
+from collections.abc import Iterator
+from pathlib import Path
 
 import gguf
 import numpy as np
+from safetensors import safe_open
 
 from nanogpt.errors import UserError
-from nanogpt.export.gguf import nanochat
-from nanogpt.export.gguf.refusal import require
-from nanogpt.export.gguf.weights import Tensors, Weights
 from nanogpt.model.spec import Config
 
+Tensors = Iterator[tuple[str, np.ndarray]]  # under their GGUF names
+
+GEMMA_PERIOD = 6  # every sixth layer has full attention, and the others a sliding window
 _TANH_GELU = ("gelu_new", "gelu_pytorch_tanh")
-_GEMMA_PERIOD = 6  # every sixth layer has full attention, and the others a sliding window
+
+
+def require(condition: object, reason: str) -> None:
+    if not condition:
+        raise UserError(
+            f"This model cannot be written exactly as GGUF: {reason}. "
+            "Export a folder instead, which llama.cpp's convert_hf_to_gguf.py may be able to convert."
+        )
+
+
+def read_tensor(weights: Path, name: str) -> np.ndarray:
+    """One at a time, so that a large model is never in memory whole. In fp32, through torch: NumPy has no bf16."""
+    with safe_open(weights, "pt") as file:
+        return file.get_tensor(name).float().numpy()
 
 
 class Architecture:
-    """The decoder that most families share."""
+    """The decoder that most families share. A config that the graph would not compute exactly is refused."""
 
     graph: str
     # The kinds of tokenizer that it may have, if not all. For some graphs Ollama ignores the kind named in the file.
@@ -26,30 +41,10 @@ class Architecture:
     rope_types: tuple[str, ...] = ("default",)
 
     def __init__(self, config: Config) -> None:
-        self.config = config
-
-    @property
-    def blocks(self) -> int:
-        return self.config["num_hidden_layers"]
-
-    @property
-    def context(self) -> int:
-        return self.config.get("max_position_embeddings") or self.config["n_positions"]
-
-    @property
-    def head_width(self) -> int:
-        return self.config.get("head_dim") or self.config["hidden_size"] // self.config["num_attention_heads"]
-
-    @property
-    def rope(self) -> dict[str, Any]:
-        return self.config["rope_parameters"]
-
-    @property
-    def eps(self) -> float:
-        return self.config["rms_norm_eps"]
-
-    def check(self) -> None:
-        config = self.config
+        self.config, self.blocks, self.context = config, config["num_hidden_layers"], config["max_position_embeddings"]
+        self.head_width = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+        self.eps = config["rms_norm_eps"]
+        self.rope = config["rope_parameters"].get("full_attention", config["rope_parameters"])
         activation = config.get("hidden_activation") or config["hidden_act"]
         require(activation in self.activations, f"its activation is {activation}")
         require(not config.get("attention_bias") and not config.get("mlp_bias"), "its layers have biases")
@@ -59,7 +54,7 @@ class Architecture:
     def add_settings(self, writer: gguf.GGUFWriter) -> None:
         config = self.config
         writer.add_block_count(self.blocks)
-        writer.add_context_length(config["max_position_embeddings"])
+        writer.add_context_length(self.context)
         writer.add_embedding_length(config["hidden_size"])
         writer.add_feed_forward_length(config["intermediate_size"])
         writer.add_head_count(config["num_attention_heads"])
@@ -70,13 +65,15 @@ class Architecture:
         writer.add_rope_freq_base(self.rope["rope_theta"])
         writer.add_rope_dimension_count(self.head_width)
 
-    def tensors(self, weights: Weights) -> Tensors:
+    def tensors(self, weights: Path) -> Tensors:
         graph = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == self.graph)
-        names = gguf.get_tensor_name_map(graph, self.config.get("n_layer") or self.config["num_hidden_layers"])
-        for ours in weights:
+        names = gguf.get_tensor_name_map(graph, self.blocks)
+        with safe_open(weights, "pt") as file:
+            our_names = file.keys()
+        for ours in our_names:
             name = names.get_name(ours, try_suffixes=(".weight", ".bias"))
             require(name, f"llama.cpp has no place for its tensor {ours}")
-            yield str(name), self.converted(str(name), weights[ours])
+            yield str(name), self.converted(str(name), read_tensor(weights, ours))
 
     def converted(self, name: str, tensor: np.ndarray) -> np.ndarray:
         return tensor
@@ -93,7 +90,7 @@ class Qwen3(Architecture):
 class Llama(Architecture):
     graph, rope_types = "llama", ("default", "llama3")
 
-    def tensors(self, weights: Weights) -> Tensors:
+    def tensors(self, weights: Path) -> Tensors:
         yield from super().tensors(weights)
         if self.rope["rope_type"] == "llama3":
             yield "rope_freqs.weight", self._frequency_divisors()
@@ -115,19 +112,11 @@ class Llama(Architecture):
 class Gemma3(Architecture):
     graph, tokenizers, activations = "gemma3", ("sentencepiece",), _TANH_GELU
 
-    @property
-    def rope(self) -> dict[str, Any]:
-        return self.config["rope_parameters"]["full_attention"]
-
-    @property
-    def local_rope(self) -> dict[str, Any]:
-        return self.config["rope_parameters"]["sliding_attention"]
-
-    def check(self) -> None:
-        super().check()
-        config = self.config
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.local_rope = config["rope_parameters"]["sliding_attention"]
         full = [number for number, kind in enumerate(config["layer_types"], 1) if kind == "full_attention"]
-        is_usual = full and full == list(range(_GEMMA_PERIOD, config["num_hidden_layers"] + 1, _GEMMA_PERIOD))
+        is_usual = full and full == list(range(GEMMA_PERIOD, self.blocks + 1, GEMMA_PERIOD))
         require(is_usual, "its layers of full attention are not every sixth")
         require(self.local_rope["rope_type"] == "default", "its sliding layers have rope scaling")
         require(not config.get("attn_logit_softcapping"), "its attention has a soft cap")
@@ -136,51 +125,27 @@ class Gemma3(Architecture):
 
     def add_settings(self, writer: gguf.GGUFWriter) -> None:
         super().add_settings(writer)
-        _add_gemma_settings(writer, self.config, self.config["sliding_window"], self.local_rope["rope_theta"])
+        add_gemma_settings(writer, self.config, self.config["sliding_window"], self.local_rope["rope_theta"])
 
     def converted(self, name: str, tensor: np.ndarray) -> np.ndarray:
         return tensor + 1 if name.endswith("norm.weight") else tensor  # Gemma stores a norm's weight less one
 
 
-class NanoChat(Architecture):
-    graph, tokenizers, activations = "gemma3", ("gpt-2",), ("relu2",)
-
-    @property
-    def blocks(self) -> int:
-        """The graph's first layer of full attention is its sixth. Without one, llama.cpp crashes if there is a
-        window, and Ollama when the context is full. So a shallow model gets blocks that add nothing."""
-        return max(super().blocks, _GEMMA_PERIOD)
-
-    @property
-    def eps(self) -> float:
-        return super().eps * nanochat.STREAM_SCALE**2
-
-    def add_settings(self, writer: gguf.GGUFWriter) -> None:
-        """At the depths of Google's models, Ollama overrides settings unless the window is the whole context."""
-        super().add_settings(writer)
-        _add_gemma_settings(writer, self.config, self.context, self.rope["rope_theta"])
-
-    def check(self) -> None:
-        super().check()
-        require(not self.config.get("tie_word_embeddings"), "its head is tied to its normed embedding")
-
-    def tensors(self, weights: Weights) -> Tensors:
-        return nanochat.tensors(self.config, weights, self.blocks)
-
-
 class GPT2(Architecture):
+    """It shares only the naming of tensors."""
+
     graph = "gpt2"
 
-    def check(self) -> None:
-        config = self.config
+    def __init__(self, config: Config) -> None:
+        self.config, self.blocks, self.context = config, config["n_layer"], config["n_positions"]
         require(config["activation_function"] in _TANH_GELU, f"its activation is {config['activation_function']}")
         is_usual = config.get("scale_attn_weights", True) and not config.get("scale_attn_by_inverse_layer_idx")
         require(is_usual, "its attention is not scaled as GPT-2's is")
 
     def add_settings(self, writer: gguf.GGUFWriter) -> None:
         config = self.config
-        writer.add_block_count(config["n_layer"])
-        writer.add_context_length(config["n_positions"])
+        writer.add_block_count(self.blocks)
+        writer.add_context_length(self.context)
         writer.add_embedding_length(config["n_embd"])
         writer.add_feed_forward_length(config.get("n_inner") or 4 * config["n_embd"])
         writer.add_head_count(config["n_head"])
@@ -190,23 +155,7 @@ class GPT2(Architecture):
         return tensor.T if name.startswith("blk.") else tensor  # GPT-2 keeps its layers' matrices transposed
 
 
-_FAMILIES = {"nanochat": NanoChat, "gpt2": GPT2, "llama": Llama, "qwen2": Qwen2, "qwen3": Qwen3, "gemma3_text": Gemma3}
-
-
-def architecture_of(config: Config) -> Architecture:
-    family = config["model_type"]
-    if family == "nanogpt_ngram":
-        raise UserError(
-            "A model with n-gram memory cannot be written as GGUF, so it does not run in llama.cpp or Ollama. "
-            "Its folder loads in transformers."
-        )
-    require(family in _FAMILIES, f"it is a {family} model, and the types covered are {', '.join(_FAMILIES)}")
-    architecture = _FAMILIES[family](config)
-    architecture.check()
-    return architecture
-
-
-def _add_gemma_settings(writer: gguf.GGUFWriter, config: Config, window: int, local_rope_base: float) -> None:
+def add_gemma_settings(writer: gguf.GGUFWriter, config: Config, window: int, local_rope_base: float) -> None:
     writer.add_sliding_window(window)
     writer.add_rope_freq_base_swa(local_rope_base)
     writer.add_float32("gemma3.rope.local.freq_base", local_rope_base)  # Ollama's name for it

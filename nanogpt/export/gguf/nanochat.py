@@ -12,10 +12,19 @@ out of each matmul stay in the range of f16. Only the residual stream, which lla
 """
 
 import math
+from pathlib import Path
 
+import gguf
 import numpy as np
 
-from nanogpt.export.gguf.weights import Tensors, Weights
+from nanogpt.export.gguf.architectures import (
+    GEMMA_PERIOD,
+    Architecture,
+    Tensors,
+    add_gemma_settings,
+    read_tensor,
+    require,
+)
 from nanogpt.model.spec import Config
 
 STREAM_SCALE = 2.0**13  # epsilon is scaled by its square
@@ -25,40 +34,54 @@ _MLP_INPUT_SCALE = 2.0**-5
 _GATE_ROW_NORM = 32 / _MLP_INPUT_SCALE
 
 
-def tensors(config: Config, weights: Weights, blocks: int) -> Tensors:
-    """Those of the `blocks` that the model does not have are zeros, and leave the residual stream as it is."""
-    width, eps = config["hidden_size"], config["rms_norm_eps"]
-    head_width = width // config["num_attention_heads"]
-    undo_post_norm = np.full(width, STREAM_SCALE * math.sqrt(eps) * STREAM_SCALE)
+class NanoChat(Architecture):
+    graph, tokenizers, activations = "gemma3", ("gpt-2",), ("relu2",)
 
-    table = weights["model.embed_tokens.weight"]
-    normed = table / np.sqrt(np.square(table).mean(axis=1, keepdims=True) + eps)
-    yield "token_embd.weight", normed * (STREAM_SCALE / math.sqrt(width))  # the graph multiplies by that root
-    yield "output_norm.weight", np.ones(width)
-    yield "output.weight", weights["lm_head.weight"]
-    for index in range(config["num_hidden_layers"]):
-        q, k, v, o = (weights[f"model.layers.{index}.self_attn.{name}_proj.weight"] for name in "qkvo")
-        fc1, fc2 = (weights[f"model.layers.{index}.mlp.{name}.weight"] for name in ("fc1", "fc2"))
-        v_scale, o_scale, up_scale, down_scale = (_SMALL_ROW_NORM / _row_norm(matrix) for matrix in (v, o, fc1, fc2))
-        gate_scale = _GATE_ROW_NORM / _row_norm(fc1)
-        block = {
-            "attn_norm": np.ones(width),
-            "attn_q": _query_or_key(q, head_width),
-            "attn_k": _query_or_key(k, head_width),
-            "attn_q_norm": np.ones(head_width),
-            "attn_k_norm": np.ones(head_width),
-            "attn_v": v * v_scale,
-            "attn_output": o * o_scale,
-            "post_attention_norm": undo_post_norm / (v_scale * o_scale),
-            "ffn_norm": np.full(width, _MLP_INPUT_SCALE),
-            "ffn_gate": fc1 * gate_scale,
-            "ffn_up": fc1 * up_scale,
-            "ffn_down": fc2 * down_scale,
-            "post_ffw_norm": undo_post_norm / (_MLP_INPUT_SCALE**2 * gate_scale * up_scale * down_scale),
-        }
-        yield from ((f"blk.{index}.{name}.weight", tensor) for name, tensor in block.items())
-    for index in range(config["num_hidden_layers"], blocks):
-        yield from ((f"blk.{index}.{name}.weight", np.zeros_like(tensor)) for name, tensor in block.items())
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        require(not config.get("tie_word_embeddings"), "its head is tied to its normed embedding")
+        self.eps *= STREAM_SCALE**2
+        # The graph's first layer of full attention is its sixth. Without one, llama.cpp crashes if there is a window,
+        # and Ollama when the context is full. So a shallow model gets blocks of zeros, which add nothing.
+        self.blocks = max(self.blocks, GEMMA_PERIOD)
+
+    def add_settings(self, writer: gguf.GGUFWriter) -> None:
+        """At the depths of Google's models, Ollama overrides settings unless the window is the whole context."""
+        super().add_settings(writer)
+        add_gemma_settings(writer, self.config, self.context, self.rope["rope_theta"])
+
+    def tensors(self, weights: Path) -> Tensors:
+        depth, width, eps = (self.config[key] for key in ("num_hidden_layers", "hidden_size", "rms_norm_eps"))
+        undo_post_norm = np.full(width, STREAM_SCALE * math.sqrt(eps) * STREAM_SCALE)
+
+        table = read_tensor(weights, "model.embed_tokens.weight")
+        normed = table / np.sqrt(np.square(table).mean(axis=1, keepdims=True) + eps)
+        yield "token_embd.weight", normed * (STREAM_SCALE / math.sqrt(width))  # the graph multiplies by that root
+        yield "output_norm.weight", np.ones(width)
+        yield "output.weight", read_tensor(weights, "lm_head.weight")
+        for index in range(depth):
+            q, k, v, o = (read_tensor(weights, f"model.layers.{index}.self_attn.{name}_proj.weight") for name in "qkvo")
+            fc1, fc2 = (read_tensor(weights, f"model.layers.{index}.mlp.{name}.weight") for name in ("fc1", "fc2"))
+            v_scale, o_scale, up_scale, down_scale = (_SMALL_ROW_NORM / _row_norm(each) for each in (v, o, fc1, fc2))
+            gate_scale = _GATE_ROW_NORM / _row_norm(fc1)
+            block = {
+                "attn_norm": np.ones(width),
+                "attn_q": _query_or_key(q, self.head_width),
+                "attn_k": _query_or_key(k, self.head_width),
+                "attn_q_norm": np.ones(self.head_width),
+                "attn_k_norm": np.ones(self.head_width),
+                "attn_v": v * v_scale,
+                "attn_output": o * o_scale,
+                "post_attention_norm": undo_post_norm / (v_scale * o_scale),
+                "ffn_norm": np.full(width, _MLP_INPUT_SCALE),
+                "ffn_gate": fc1 * gate_scale,
+                "ffn_up": fc1 * up_scale,
+                "ffn_down": fc2 * down_scale,
+                "post_ffw_norm": undo_post_norm / (_MLP_INPUT_SCALE**2 * gate_scale * up_scale * down_scale),
+            }
+            yield from ((f"blk.{index}.{name}.weight", tensor) for name, tensor in block.items())
+        for index in range(depth, self.blocks):
+            yield from ((f"blk.{index}.{name}.weight", np.zeros_like(tensor)) for name, tensor in block.items())
 
 
 def _row_norm(matrix: np.ndarray) -> float:

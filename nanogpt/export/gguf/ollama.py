@@ -2,15 +2,17 @@
 
 import re
 import shlex
-from dataclasses import astuple
 from pathlib import Path
 
+from nanogpt.data.chat.sandbox import TemplateRefusal
 from nanogpt.data.chat.thoughts import CLOSE, OPEN
 from nanogpt.errors import UserError
-from nanogpt.export.gguf.prompting import ChatLayout, Prompting
+from nanogpt.export.gguf.architectures import require
+from nanogpt.export.gguf.tokenizer import Prompting
 
 MODELFILE = "Modelfile"
 _TEXT_TOKENS = 256
+_MESSAGE = "\ufdd0"  # a noncharacter, which stands for the content of a message
 
 
 def ollama_commands(name: str, modelfile: str | Path = MODELFILE) -> str:
@@ -26,26 +28,23 @@ def modelfile_of(file: Path) -> Path:
 
 def modelfile_path(file: Path, text: str) -> Path:
     """Where to write it: under the usual name, or if another has that, under the name of the GGUF file."""
-    usual = modelfile_of(file)
-    return usual if can_hold(usual, text) else _own_name(file)
-
-
-def can_hold(path: Path, text: str) -> bool:
-    """Whether writing `text` there would lose nothing."""
-    return not path.exists() or (path.is_file() and path.read_bytes() == text.encode())
+    for path in (modelfile_of(file), _own_name(file)):
+        if path != file and (not path.exists() or (path.is_file() and path.read_bytes() == text.encode())):
+            return path
+    raise UserError(f"{path} already exists, and was left alone. Name a new file.")
 
 
 def modelfile_text(file: Path, prompting: Prompting, context: int) -> str:
     if not file.name.isprintable() or '"' in file.name:  # a Modelfile has no way to escape these
         raise UserError(f"A Modelfile cannot name {file.name!r}. Leave out quotation marks and control characters.")
-    template = _go_template(prompting.layout, prompting.thinks) if prompting.layout else "{{ .Prompt }}"
+    template = _go_template(prompting) if prompting.template else "{{ .Prompt }}"
     lines = [
         f'FROM "./{file.name}"',
         f'TEMPLATE """{template}"""',
         *(f'PARAMETER stop "{stop}"' for stop in prompting.stops.values() if stop.isprintable() and '"' not in stop),
         "PARAMETER repeat_penalty 1",  # Ollama's default would change even a greedy reply
     ]
-    if not prompting.layout:  # a model that continues text may never stop, and Ollama sets no useful limit
+    if not prompting.template:  # a model that continues text may never stop, and Ollama sets no useful limit
         lines.append(f"PARAMETER num_predict {min(context // 2, _TEXT_TOKENS)}")
     return "\n".join(lines) + "\n"
 
@@ -54,16 +53,31 @@ def _own_name(file: Path) -> Path:
     return file.with_name(f"{file.name}.{MODELFILE}")
 
 
-def _go_template(layout: ChatLayout, thinks: bool) -> str:
-    text = ChatLayout(*map(_literal, astuple(layout)))
+def _go_template(prompting: Prompting) -> str:
+    """Ollama cannot run Jinja, so the text round the messages is read off short conversations, and checked on more."""
+
+    def between(*roles: str) -> list[str]:
+        parts = prompting.render([{"role": role, "content": _MESSAGE} for role in roles]).split(_MESSAGE)
+        require(len(parts) == len(roles) + 1, "its chat template drops or repeats messages")
+        return [_literal(part) for part in parts]
+
+    turn = ("user", "assistant")
+    start, before_answer, after_answer, end = between(*turn, "user")  # `start` has any default system prompt
+    later_turns = [before_answer, after_answer] * 2 + [end]
+    is_regular = between("user") == [start, end] and between(*turn, *turn, "user") == [start, *later_turns]
+    try:
+        before_system, after_system, *rest = between("system", *turn, *turn, "user")
+    except TemplateRefusal:  # it takes no system prompt, so one given to Ollama leads the first question
+        before_system, after_system, rest = start, "\n\n", later_turns
+    require(is_regular and rest == later_turns, "its chat template lays out some turns unlike the others")
+    thinks = CLOSE in str(prompting.template) and CLOSE not in end  # a reply may begin with a thought
     # Never printed. Ollama looks for the tags round `.Thinking`, and then keeps thoughts apart from replies.
     tags = "{{ if false }}" + OPEN + "{{ .Thinking }}" + CLOSE + "{{ end }}" if thinks else ""
     return (
-        "{{ if .System }}" + text.before_system + "{{ .System }}" + text.after_system
-        + "{{ else }}" + text.start + "{{ end }}"
+        "{{ if .System }}" + before_system + "{{ .System }}" + after_system + "{{ else }}" + start + "{{ end }}"
         + '{{ range .Messages }}{{ if eq .Role "user" }}{{ .Content }}'
-        + '{{ else if eq .Role "assistant" }}' + text.before_answer + tags + "{{ .Content }}" + text.after_answer
-        + "{{ end }}{{ end }}" + text.end
+        + '{{ else if eq .Role "assistant" }}' + before_answer + tags + "{{ .Content }}" + after_answer
+        + "{{ end }}{{ end }}" + end
     )  # fmt: skip
 
 

@@ -1,17 +1,22 @@
-"""A `tokenizer.json` as one of the tokenizers that llama.cpp has built in."""
+"""A `tokenizer.json` as one of the tokenizers that llama.cpp has built in, and how it starts and stops a reply."""
 
+import json
 import re
 from typing import Any
 
 import gguf
 
-from nanogpt.export.gguf.refusal import require
+from nanogpt.data.chat.sandbox import Template
+from nanogpt.data.chat.template import ChatTemplate, strftime_now
+from nanogpt.data.tokenizer import Tokenizer
+from nanogpt.export.gguf.architectures import require
 
 Json = dict[str, Any]
 
 SENTENCEPIECE = "sentencepiece"
 _SPACE = "\u2581"  # as SentencePiece spells it
 _BYTE = re.compile("<0x[0-9A-F]{2}>")
+_TODAY = re.compile(r"""strftime_now\((["'])(.*?)\1\)""")
 _WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
@@ -36,11 +41,7 @@ _KINDS: list[tuple[str, str, list[Json]]] = [
     ("qwen2", "never", [{"type": "NFC"}, _split(r"\p{N}"), _BYTES]),
     (SENTENCEPIECE, "always", [{"type": "Prepend", "prepend": _SPACE}, _SPELL_SPACES]),
     (SENTENCEPIECE, "never", [_SPELL_SPACES]),
-    (
-        SENTENCEPIECE,
-        "never",
-        [_SPELL_SPACES, {"type": "Split", "pattern": {"String": " "}}],
-    ),  # none is left to split at
+    (SENTENCEPIECE, "never", [_SPELL_SPACES, {"type": "Split", "pattern": {"String": " "}}]),  # no space is left
     *((SENTENCEPIECE, where, [_METASPACE | {"prepend_scheme": where}]) for where in ("always", "first", "never")),
 ]
 
@@ -86,6 +87,46 @@ class Vocabulary:
         if self.kind == SENTENCEPIECE:
             types |= {id: gguf.TokenType.BYTE for id, piece in self.pieces.items() if _BYTE.fullmatch(piece)}
         return types
+
+
+class Prompting:
+    """A chat model starts as its template does, which may differ from how its tokenizer starts plain text."""
+
+    def __init__(self, tokenizer: Tokenizer, vocabulary: Vocabulary) -> None:
+        config, pieces = json.loads(tokenizer.files["tokenizer_config.json"]), vocabulary.pieces
+        self._tokens = {key: value for key, value in config.items() if key.endswith("_token") and value}
+        self._bos = self._tokens.get("bos_token")
+        self.bos_id = next((id for id, piece in pieces.items() if piece == self._bos), tokenizer.end_of_text)
+        self.adds_bos, self.template, stop_ids = tokenizer.adds_bos, tokenizer.chat_template, tokenizer.stop_ids
+        self.adds_space = vocabulary.space_prefix != "never"  # before the text, and after each special token
+        if self.template is not None:
+            chat = ChatTemplate(tokenizer)
+            first, stop_ids = chat.prompt([{"role": "user", "content": "?"}])[0], chat.stop_ids()
+            self.template = _TODAY.sub(lambda call: json.dumps(strftime_now(call[2])), self.template)
+            if vocabulary.space_prefix == "first" and pieces[first].startswith(_SPACE):
+                self.template = "{{ ' ' }}" + self.template  # llama.cpp cannot add a space at the start alone
+            self.adds_bos, self.adds_space = self.adds_bos and first == self.bos_id, vocabulary.space_prefix == "always"
+        # The tokenizer's own is first, since templates print it as `eos_token`.
+        self.stops = {id: pieces[id] for id in (tokenizer.end_of_text, *sorted(stop_ids)) if id in pieces}
+
+    def render(self, messages: list[dict[str, str]]) -> str:
+        """The prompt, less any BOS that the engine adds."""
+        template = Template(self.template or "", self._tokens | {"strftime_now": strftime_now})
+        added = self._bos if self.adds_bos and self._bos else ""
+        return template.render(messages, add_generation_prompt=True).removeprefix(added)
+
+    def add_to(self, writer: gguf.GGUFWriter) -> None:
+        writer.add_bos_token_id(self.bos_id)
+        writer.add_add_bos_token(self.adds_bos)
+        writer.add_add_eos_token(False)
+        writer.add_add_space_prefix(self.adds_space)
+        stop_keys = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
+        require(len(self.stops) <= len(stop_keys), f"it has {len(self.stops)} stop tokens, and GGUF holds three")
+        for add, id in zip(stop_keys, self.stops, strict=False):
+            add(id)
+        writer.add_array("tokenizer.ggml.eos_token_ids", list(self.stops))  # where Ollama's own engine looks
+        if self.template:
+            writer.add_chat_template(self.template)
 
 
 def _steps(part: Json | None) -> list[Json]:
