@@ -22,7 +22,7 @@ from nanogpt.runner import create
 from nanogpt.runner.overrides import reconcile
 from nanogpt.runner.recovery import Recovered, recover, through_an_outage
 from nanogpt.runner.request import TrainRequest
-from nanogpt.store import checkpoint, inventory, lock, metrics, named_data, stages, tensorboard
+from nanogpt.store import checkpoint, inventory, lock, metrics, named_data, stages
 from nanogpt.store.checkpoint import Checkpoint
 from nanogpt.store.live import SavePoint
 from nanogpt.store.record import PRIVATE, Record
@@ -67,7 +67,7 @@ def open_run(
         record = new.record
     backend.kind(record.settings.device)  # a device that is not there is named now
     if record.settings.tensorboard:
-        tensorboard.check_installed()
+        metrics.require_tensorboard()
 
     will_train = not record.finished and (request.until_step is None or request.until_step > record.step)
     if repo and current and not mirror.has_token():

@@ -20,7 +20,7 @@ from nanogpt.runner.prefetch import Prefetcher
 from nanogpt.runner.recovery import recover
 from nanogpt.runner.request import TrainRequest
 from nanogpt.runner.resume import open_run, remove_if_empty
-from nanogpt.store import checkpoint, lock, tensorboard
+from nanogpt.store import checkpoint, lock, metrics
 from nanogpt.store.checkpoint import Checkpoint, Damaged
 from nanogpt.store.live import Activity, Report, SavePoint
 from nanogpt.store.metrics import History, truncate
@@ -262,7 +262,7 @@ class Runner:
             self.notify(notice)
         if not self.idle_chunks:
             if self.record.settings.tensorboard:
-                tensorboard.write_events(self.run, step_before, self.record.step)
+                metrics.copy_to_tensorboard(self.run.metrics, step_before, self.record.step)
             yield Saved(self.record)
         if report.failure:
             raise EndOfStart(Ended("failed", report.failure))

@@ -1,15 +1,18 @@
 """metrics.jsonl: one line for each step, and the bounded summary of it that charts are drawn from."""
 
+import importlib.util
 import json
 import os
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from pydantic_core import from_json
 
+from nanogpt.errors import Remedy, UserError
 from nanogpt.io.files import atomic_write
 
 Row = dict[str, Any]
@@ -26,32 +29,38 @@ def append(path: Path, rows: Iterable[Row]) -> None:
 
 
 def last_row(path: Path) -> Row | None:
-    try:
-        with path.open("rb") as file:
-            return next((row for row, _ in _backwards(file)), None)
-    except FileNotFoundError:
-        return None
-
-
-def length_through(path: Path, step: int) -> int:
-    """The offset just past the row of `step`."""
-    try:
-        with path.open("rb") as file:
-            return next((end for row, end in _backwards(file) if row["step"] <= step), 0)
-    except FileNotFoundError:
-        return 0
+    return next((row for row, _ in _backwards(path)), None)
 
 
 def rows_after(path: Path, step: int) -> Iterator[Row]:
     with path.open("rb") as file:
-        file.seek(length_through(path, step))
+        file.seek(_end_of(path, step))
         yield from filter(None, map(_parse, file))
 
 
 def truncate(path: Path, step: int) -> None:
     """Drop the rows after `step`: no checkpoint holds those steps, so they will be repeated."""
     if path.exists():
-        os.truncate(path, length_through(path, step))
+        os.truncate(path, _end_of(path, step))
+
+
+def require_tensorboard() -> None:
+    if importlib.util.find_spec("tensorboard") is None:
+        raise UserError("TensorBoard is not installed.", Remedy("Install it with pip, or turn $tensorboard off."))
+
+
+def copy_to_tensorboard(path: Path, after_step: int, last_step: int) -> None:
+    from torch.utils.tensorboard import SummaryWriter
+
+    with SummaryWriter(path.with_name("tensorboard")) as writer:
+        for row in rows_after(path, after_step):
+            if (step := row.pop("step")) > last_step:
+                break
+            for name, value in row.items():
+                if isinstance(value, str):
+                    writer.add_text(name, "    " + value.replace("\n", "\n    "), step)  # a Markdown code block
+                elif value is not None and name != IS_PUBLIC:
+                    writer.add_scalar(name, value, step)
 
 
 def take_samples(path: Path, samples: Path) -> bool:
@@ -80,19 +89,25 @@ def _without_sample(row: Row) -> bytes:
     return (json.dumps({key: value for key, value in row.items() if key != "sample"}) + "\n").encode()
 
 
-def _backwards(file: IO[bytes]) -> Iterator[tuple[Row, int]]:
+def _end_of(path: Path, step: int) -> int:
+    """The offset just past the row of `step`."""
+    return next((end for row, end in _backwards(path) if row["step"] <= step), 0)
+
+
+def _backwards(path: Path) -> Iterator[tuple[Row, int]]:
     """Whole rows from the last on, each with the offset of its end."""
-    start, rest = file.seek(0, os.SEEK_END), b""
-    while start:
-        end, start = start, max(0, start - 2**14)
-        file.seek(start)
-        lines = (file.read(end - start) + rest).splitlines(keepends=True)
-        rest = lines.pop(0) if start and lines else b""
-        end = start + len(rest) + sum(map(len, lines))
-        for line in reversed(lines):
-            if row := _parse(line):
-                yield row, end
-            end -= len(line)
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        start, rest = file.seek(0, os.SEEK_END), b""
+        while start:
+            end, start = start, max(0, start - 2**14)
+            file.seek(start)
+            lines = (file.read(end - start) + rest).splitlines(keepends=True)
+            rest = lines.pop(0) if start and lines else b""
+            end = start + len(rest) + sum(map(len, lines))
+            for line in reversed(lines):
+                if row := _parse(line):
+                    yield row, end
+                end -= len(line)
 
 
 def _parse(line: bytes) -> Row | None:

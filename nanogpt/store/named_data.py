@@ -50,7 +50,7 @@ def may_read(run: RunFolder, source: Source) -> bool:
         return not source.copy_name or ("/" in source.hub.repo and not Path(source.hub.repo).exists())
     if note := run.live.named_data.read():
         return _key(run, source) in note.keys
-    return all(map(_was_pinned_here, source.files))  # the first release kept no note
+    return all(map(_was_pinned_here, source.files))  # a folder with no note, such as an unzipped download
 
 
 def refusal(source: Source, setting: Literal["data", "val_data"]) -> UserError:

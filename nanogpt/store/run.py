@@ -1,15 +1,13 @@
 """A run's folder: its name, its files and its log."""
 
 import glob
-import logging
 import os
 import re
 import stat
 import time
 import uuid
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass
-from logging.handlers import RotatingFileHandler
 from pathlib import Path
 
 from nanogpt.errors import UserError, redact
@@ -18,9 +16,10 @@ from nanogpt.store.live import LiveStatus
 
 DEFAULT_NAME = "default"
 LOG_BYTES = 64_000  # in log.txt and the older log.txt.1 together
+_OLDER_LOG = "log.txt.1"
 _OWN_PATHS = (  # in a run's folder
     *("checkpoint-[0-9]*", "checkpoint-[0-9]*/*", "checkpoint-[0-9]*/best/*", "data", "data/*"),
-    *("metrics.jsonl", "results.json", "log.txt", "log.txt.1", "milestones", "set-aside", "tensorboard"),
+    *("metrics.jsonl", "results.json", "log.txt", _OLDER_LOG, "milestones", "set-aside", "tensorboard"),
     *("scores.json", "stages", "stages/*", "stages/*/*"),
     *(".lock", ".lock-guard", ".stop", ".*.json"),
 )
@@ -82,22 +81,17 @@ class RunFolder:
         return folder
 
     def log(self, text: str) -> None:
-        # A handler for each line: the parent and a forked worker both log, and either may rotate the file.
-        line = logging.makeLogRecord({"msg": log_line(text)})
-        with (
-            suppress(OSError),
-            closing(_LogHandler(self.log_file, maxBytes=LOG_BYTES // 2, backupCount=1, encoding="utf-8")) as handler,
-        ):
-            handler.emit(line)
+        """It takes no lock and keeps no file open: the parent and a forked worker both log, and either may rotate."""
+        line = f"{log_line(text)}\n".encode(errors="replace")
+        with suppress(OSError):  # no log yet
+            if self.log_file.stat().st_size + len(line) >= LOG_BYTES // 2:
+                self.log_file.replace(self.folder / _OLDER_LOG)
+        with suppress(OSError), self.log_file.open("ab") as file:  # a full disk loses only the line
+            file.write(line)
 
     def log_tail(self, characters: int) -> str:
         text = ""
-        for file in (self.log_file.with_suffix(".txt.1"), self.log_file):
+        for file in (self.folder / _OLDER_LOG, self.log_file):
             with suppress(OSError):
                 text += file.read_text(encoding="utf-8", errors="replace")
         return text if len(text) <= characters else text[-characters:].partition("\n")[2]
-
-
-class _LogHandler(RotatingFileHandler):
-    def handleError(self, record: logging.LogRecord) -> None:
-        """A full disk must not print a traceback for each line."""
