@@ -23,6 +23,7 @@ from nanogpt.data.split import validation_text
 from nanogpt.data.stream import training_pieces
 from nanogpt.data.tokenizer import Tokenizer
 from nanogpt.errors import UserError
+from nanogpt.io.terminal import hide_library_warnings
 from nanogpt.io.text_files import Notify
 from nanogpt.model.batch import Batch
 from nanogpt.model.folder import load_model
@@ -156,6 +157,7 @@ def _speeds(task: Task, rounds: int, say: Notify) -> dict[str, Any]:
 
 def _train_in_turns(task: Task, name: str, pipe: Connection) -> None:
     """Train until killed. Each turn receives its seconds, takes at least one step, and sends its speed."""
+    hide_library_warnings()
     seconds, tokens, began = pipe.recv(), 0, time.perf_counter()
 
     def on_step(real_tokens: int) -> None:

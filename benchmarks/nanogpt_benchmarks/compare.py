@@ -21,6 +21,7 @@ from nanogpt.data.split import validation_text, validation_tokens
 from nanogpt.data.stream import Span, token_stream
 from nanogpt.data.tasks.text import rows_of
 from nanogpt.data.tokenizer import Tokenizer
+from nanogpt.io.terminal import hide_library_warnings
 from nanogpt.io.text_files import Notify
 from nanogpt.runner.create import Draft
 from nanogpt.store.record import Execution, bits_per_byte
@@ -107,7 +108,7 @@ def step_seconds(
 
 
 def new_process() -> ProcessPoolExecutor:
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), hide_library_warnings)
 
 
 _worker_state: tuple[BenchModel, Tensor, int]  # in a model's process: it, its batches, and the steps in a round

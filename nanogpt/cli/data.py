@@ -10,7 +10,7 @@ from typer import Argument
 from nanogpt import units
 from nanogpt.cli import options as o
 from nanogpt.errors import UserError
-from nanogpt.io.terminal import say, show
+from nanogpt.io.terminal import ProgressLine, say, show, suggest
 
 
 def data(source: o.SourceName, pairs: o.Pairs = None, as_json: o.AsJson = False) -> None:
@@ -20,15 +20,16 @@ def data(source: o.SourceName, pairs: o.Pairs = None, as_json: o.AsJson = False)
 
     overrides = o.gather(None, pairs)
     reading, model = ReadOptions.from_settings(overrides, say), overrides.get("init_from")
-    if model:
-        from nanogpt.data.tasks.chat import Chat
-        from nanogpt.hub.pretrained import load_pretrained
+    with ProgressLine(f"Reading {source}"):
+        if model:
+            from nanogpt.data.tasks.chat import Chat
+            from nanogpt.hub.pretrained import load_pretrained
 
-        base = load_pretrained(model)
-        reading = replace(reading, for_assistant=bool(base.tokenizer.chat_template) and not reading.column)
-        found = describe(source, reading, lambda: Chat.fitted(base.tokenizer))
-    else:
-        found = describe(source, reading)
+            base = load_pretrained(model)
+            reading = replace(reading, for_assistant=bool(base.tokenizer.chat_template) and not reading.column)
+            found = describe(source, reading, lambda: Chat.fitted(base.tokenizer))
+        else:
+            found = describe(source, reading)
     facts = {key: value for key, value in asdict(found).items() if value or key in ("documents", "bytes", "preview")}
     if facts.pop("segments", None) and as_json:
         facts["segments"] = [segment._asdict() for segment in found.segments or ()]
@@ -36,6 +37,9 @@ def data(source: o.SourceName, pairs: o.Pairs = None, as_json: o.AsJson = False)
         del facts["documents"]
         facts["trained on"] = "the parts in ⟦ ⟧"
     show(facts, as_json=as_json)
+    if not as_json:
+        start = "HuggingFaceTB/SmolLM2-135M-Instruct" if found.segments and not model else None
+        suggest({"train on it": o.train_command(None, pairs, data=source, init_from=start)})
 
 
 def prepare(
@@ -46,18 +50,20 @@ def prepare(
     pairs: o.Pairs = None,
 ) -> None:
     """Tokenise a source once, with the tokenizer that a run of these settings would have."""
-    from nanogpt.data.choice import choose_tokenizer
-    from nanogpt.data.corpus import Corpus
-    from nanogpt.data.readers import ReadOptions
-    from nanogpt.data.resolve import resolve_source
-    from nanogpt.data.split import DatasetStats
-    from nanogpt.data.stream import write_tokens
-    from nanogpt.export.folder import new_folder
-    from nanogpt.plan.plan import new_settings
+    with ProgressLine("Loading PyTorch"):
+        from nanogpt.data.choice import choose_tokenizer
+        from nanogpt.data.corpus import Corpus
+        from nanogpt.data.readers import ReadOptions
+        from nanogpt.data.resolve import resolve_source
+        from nanogpt.data.split import DatasetStats
+        from nanogpt.data.stream import write_tokens
+        from nanogpt.export.folder import new_folder
+        from nanogpt.plan.plan import new_settings
 
     overrides = o.gather(config, pairs, preset=preset)
     settings = new_settings(overrides)
-    with new_folder(out) as folder, tempfile.TemporaryDirectory(dir=folder) as scratch:
+    line = ProgressLine(f"Reading {source}")
+    with new_folder(out) as folder, tempfile.TemporaryDirectory(dir=folder) as scratch, line:
         reading = ReadOptions.from_settings(settings.model_dump(), say)
         resolved, _ = resolve_source(source, reading, Path(scratch) / "train.parquet", settings.split)
         if resolved.chat:
@@ -66,5 +72,7 @@ def prepare(
         _, tokenizer = choose_tokenizer(
             settings, DatasetStats(corpus, settings.seed), (), say, is_asked="tokenizer" in overrides
         )
+        line.show("Tokenising")
         tokens = write_tokens(corpus, tokenizer, folder)
     say(f"Wrote {units.count(tokens)} tokens of a vocabulary of {tokenizer.size:,} to {out}.")
+    suggest({"train on it": o.train_command(None, None, data=out)})

@@ -12,26 +12,26 @@ from huggingface_hub import get_token
 
 from nanogpt.errors import UserError, explain
 from nanogpt.io.hub_client import hub
-from nanogpt.io.terminal import say
-
-_TOKEN_HELP = "Set HF_TOKEN, or run `hf auth login`: the Space must know who you are, and whose quota to use."
+from nanogpt.io.terminal import ProgressLine, say
 
 
 def drive_space(space: str, steps_per_request: int | None, cap: float, more: str | None = None) -> dict[str, Any]:
     """Returns the run's last status. Ctrl-C stops the run, and waits for its save."""
     if (token := get_token()) is None:
-        raise UserError(f"There is no token. {_TOKEN_HELP}")
+        raise UserError("There is no token to say whose quota to use. Set HF_TOKEN, or run `hf auth login`.")
     hub()  # puts a time limit on the client's calls to the Hub
     try:
         # The platform counts quota by `token`, and the app checks the owner by `oauth_token`.
-        client = Client(space, token=token, oauth_token=token, verbose=False, analytics_enabled=False)
+        with ProgressLine(f"Connecting to {space}"):
+            client = Client(space, token=token, oauth_token=token, verbose=False, analytics_enabled=False)
     except Exception as error:
         raise UserError(
             f"The Space {space} cannot be reached. Check its name, and that it runs. {explain(error)}"
         ) from None
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        return _drive(client, steps_per_request, cap, more)
+        with ProgressLine(f"Training on {space}"):
+            return _drive(client, steps_per_request, cap, more)
     except AppError as error:
         raise UserError(html.unescape(str(error))) from None
     except (httpx.HTTPError, ConnectionError) as error:

@@ -7,12 +7,13 @@ from typer import Exit, Option
 
 from nanogpt import units
 from nanogpt.cli import options as o
-from nanogpt.io.terminal import escape_controls, say, show
+from nanogpt.io.terminal import ProgressLine, escape_controls, say, show
 
 
 def hardware(as_json: o.AsJson = False) -> None:
     """List the devices, best first, with their memory and best precision."""
-    from nanogpt.train.hardware import devices
+    with ProgressLine("Loading PyTorch"):
+        from nanogpt.train.hardware import devices
 
     found = devices()
     lines = {d.id: f"{d.backend}, {d.name}, {units.size(d.memory)}, {d.precision}" for d in found}
@@ -41,7 +42,7 @@ def bench(
     preset: o.Preset = None,
     pairs: o.Pairs = None,
     data: Annotated[str, Option(metavar="SOURCE", help="The text to train on.")] = "sample",
-    val_data: Annotated[str | None, Option(metavar="SOURCE", help="Validate on this, not on a share.")] = None,
+    val_data: o.ValData = None,
     init_from: Annotated[str | None, Option(metavar="MODEL", help="Compare LoRA on conversations with TRL.")] = None,
     seconds: Annotated[float, Option(min=0.1, help="Seconds of steps for each model, in quality and the ladder.")] = 60,
     chunk_seconds: Annotated[float, Option(min=1, help="Length of the chunks that are timed.")] = 20,
@@ -54,8 +55,9 @@ def bench(
     as_json: o.AsJson = False,
 ) -> None:
     """Measure speed, memory and quality on this machine, beside stock baselines."""
-    from nanogpt_benchmarks.report import lines
-    from nanogpt_benchmarks.suite import Options, run_suite
+    with ProgressLine("Loading PyTorch"):  # and no longer, since drawing it would take time from what is measured
+        from nanogpt_benchmarks.report import lines
+        from nanogpt_benchmarks.suite import Options, run_suite
 
     flags = {"preset": preset, "data": data, "val_data": val_data, "init_from": init_from}
     overrides = {"compile": True} | o.gather(None, pairs, **flags, device=device, compile=compile)

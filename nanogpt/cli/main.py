@@ -9,9 +9,9 @@ from typing import Annotated
 import typer
 
 from nanogpt import __version__
-from nanogpt.cli import chat, data, evaluate, machine, models, runs, serve, space, train
+from nanogpt.cli import data, evaluate, machine, models, runs, serve, space, train
 from nanogpt.errors import UserError, explain
-from nanogpt.io.terminal import say
+from nanogpt.io.terminal import hide_library_warnings, say
 
 app = typer.Typer(
     help="Train a GPT in resumable chunks, on a laptop, on many GPUs or on ZeroGPU.",
@@ -23,7 +23,7 @@ app = typer.Typer(
 _COMMANDS: dict[str, tuple[Callable[..., None], ...]] = {
     "Train": (train.train, serve.serve, train.plan, train.status),
     "Runs": (runs.list_runs, runs.compare, runs.fork, runs.delete),
-    "Use a model": (evaluate.evaluate, models.sample, chat.chat, models.export),
+    "Use a model": (evaluate.evaluate, models.sample, models.chat, models.export),
     "Data": (data.data, data.prepare),
     "This machine": (machine.hardware, machine.doctor, machine.bench),
     "A Space": (space.deploy, space.drive),
@@ -34,32 +34,25 @@ for panel, commands in _COMMANDS.items():
         app.command(_RENAMED.get(command), rich_help_panel=panel)(command)
 
 
-def _print_version(is_asked: bool) -> None:
-    if is_asked:
+@app.callback(invoke_without_command=True)
+def _options(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+    if version:
         print(f"nanogpt {__version__}")
         raise typer.Exit
 
 
-@app.callback()
-def _options(
-    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
-) -> None:
-    pass
-
-
 def main() -> None:
-    code: int | str | None = 0
+    hide_library_warnings()
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # the locale may not have every character of the text
+        # The locale may not have every character of the text. By lines, results and messages keep their order.
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     try:
         app(prog_name="nanogpt")
-    except SystemExit as end:
-        code = end.code
+    except SystemExit as end:  # typer raises it after a success too
+        code = end.code if isinstance(end.code, int) else int(bool(end.code))
     except (UserError, OSError) as error:
         say(explain(error))
         code = 1
     sys.stdout.flush()
     sys.stderr.flush()
-    os._exit(
-        code if isinstance(code, int) else int(bool(code))
-    )  # does not wait for threads that are blocked on the network
+    os._exit(code)  # does not wait for threads that are blocked on the network

@@ -1,5 +1,6 @@
 """Arguments that several commands share."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -20,6 +21,8 @@ Steps = Annotated[str | None, Option(metavar="INTEGER", help="Steps in the whole
 Budget = Annotated[str | None, Option(help="Device time for the whole run: 90s, 5m, 2h. It picks the size too.")]
 More = Annotated[str | None, Option(metavar="AMOUNT", help="Train a finished run further: 500 steps, or 5m.")]
 InitFrom = Annotated[str | None, Option(metavar="MODEL", help="A run, a folder or a Hub model to fine-tune.")]
+ValData = Annotated[str | None, Option(metavar="SOURCE", help="Validate on this, not on a share.")]
+StepsPerRequest = Annotated[int | None, Option(min=1, help="Steps in a chunk. A minute's by default.")]
 DeviceName = Annotated[str | None, Option(help="cpu, cuda, cuda:1, mps or xpu.")]
 
 MaxTokens = Annotated[int, Option(min=0)]
@@ -40,3 +43,10 @@ def gather(config: Path | None, pairs: list[str] | None, **flags: Any) -> dict[s
     if later.keys() & LENGTHS:
         overrides = {key: value for key, value in overrides.items() if key not in LENGTHS}
     return typed(overrides | later)
+
+
+def train_command(config: Path | None, pairs: list[str] | None, **flags: Any) -> str:
+    """The command for a new run of the settings that `gather` gives for the same arguments."""
+    given = [("config", config), *flags.items(), *(("set", pair) for pair in pairs or ())]
+    words = [f"--{key.replace('_', '-')} {shlex.quote(str(value))}" for key, value in given if value is not None]
+    return " ".join(["nanogpt train NAME", *words])

@@ -8,8 +8,9 @@ from typer import Argument, Option
 
 import nanogpt
 from nanogpt.cli import options as o
+from nanogpt.cli.train import suggest_for
 from nanogpt.errors import UserError
-from nanogpt.io.terminal import escape_controls, say, table
+from nanogpt.io.terminal import ProgressLine, escape_controls, say, table
 
 
 def list_runs(
@@ -19,12 +20,13 @@ def list_runs(
     from nanogpt import api
     from nanogpt.runner.comparison import LIST_HEADER, list_row
 
-    listing = api.list_runs(with_hub=not local)
+    with ProgressLine("Looking for runs", visible=not local):
+        listing = api.list_runs(with_hub=not local)
     if as_json:
         print(json.dumps({"runs": [run.model_dump() for run in listing.runs], "hub_problem": listing.hub_problem}))
         return
     if listing.runs:
-        print(table([LIST_HEADER, *map(list_row, listing.runs)]), flush=True)
+        print(table([LIST_HEADER, *map(list_row, listing.runs)]))
     else:
         say("There are no runs yet. `nanogpt train NAME --data sample` makes one.")
     for run in listing.runs:
@@ -41,15 +43,17 @@ def compare(
     """Set runs side by side, with the settings in which they differ."""
     from nanogpt import api
 
-    comparison = api.compare(names)
+    with ProgressLine("Reading the runs"):
+        comparison = api.compare(names)
     print(comparison.model_dump_json() if as_json else f"{table(comparison.table())}\n\n{comparison.verdict()}")
 
 
 def fork(name: o.RunName, new: Annotated[str, Argument(metavar="NEW", help="The copy's name.")]) -> None:
     """Copy a run, with its optimizer and its place in the data. The copy has no Hub repo."""
-    now = nanogpt.Run(name).fork(new).status()
-    more = " --more STEPS" * (now.state == "finished")
-    say(f"Forked {name} at step {now.step:,}. To go on: nanogpt train {new}{more}")
+    with ProgressLine(f"Copying {name}"):
+        copy = nanogpt.Run(name).fork(new)
+    say(f"Forked {name} at step {copy.status().step:,}.")
+    suggest_for(copy)
 
 
 def delete(

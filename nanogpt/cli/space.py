@@ -8,7 +8,8 @@ from typer import Option
 
 from nanogpt.cli import options as o
 from nanogpt.errors import UserError
-from nanogpt.io.terminal import say, show
+from nanogpt.io.terminal import ProgressLine, say, show, suggest
+from nanogpt.units import parse_duration
 
 
 def deploy(
@@ -24,33 +25,35 @@ def deploy(
     dry_run: Annotated[bool, Option("--dry-run", help="Show everything, and change nothing.")] = False,
 ) -> None:
     """Create or update a ZeroGPU Space that runs this app."""
-    from nanogpt.backends.zerogpu.deploy import EXPIRING_TOKEN, Deployment
-
     chosen = {"RUN": run, "PRESET": preset, "DATA": data, "STEPS": steps, "HUB_REPO": hub, "TRAINERS": trainers}
     variables = {f"NANOGPT_{key}": str(value) for key, value in chosen.items() if value is not None}
-    deployment = Deployment.plan(space, variables, is_private=private)
+    with ProgressLine(f"Looking at {space}"):
+        from nanogpt.backends.zerogpu.deploy import EXPIRING_TOKEN, Deployment
+
+        deployment = Deployment.plan(space, variables, is_private=private)
     if store_token and deployment.token_expires:
         raise UserError(f"Nothing was changed. {EXPIRING_TOKEN}")
     show(deployment.facts(store_token))
     if dry_run:
-        say("This was a dry run. Nothing was changed.")
+        say("This was a dry run. Nothing was changed. To deploy it, leave out --dry-run.")
         return
     if store_token is None:
         question = "Store your token as the Space's HF_TOKEN secret, so that it can save runs to the Hub?"
         store_token = not deployment.token_expires and sys.stdin.isatty() and typer.confirm(question, err=True)
-    say(deployment.apply(store_token=store_token))
+    with ProgressLine(f"Uploading to {space}"):
+        say(deployment.apply(store_token=store_token))
+    suggest({"train on it with no browser": f"nanogpt drive {space}"})
 
 
 def drive(
     space: o.SpaceName,
-    steps_per_request: Annotated[int | None, Option(min=1, help="Steps in a chunk. A minute's by default.")] = None,
+    steps_per_request: o.StepsPerRequest = None,
     max_gpu_time: Annotated[str, Option(help="Stop after holding the GPU this long.")] = "5m",
     more: o.More = None,
     as_json: o.AsJson = False,
 ) -> None:
     """Train a Space's default run with no browser, on your own token and quota."""
     from nanogpt.cli.driving import drive_space
-    from nanogpt.units import parse_duration
 
     try:
         cap = parse_duration(max_gpu_time)
@@ -59,4 +62,6 @@ def drive(
     status = drive_space(space, steps_per_request, cap, more)
     if as_json:
         show(status, as_json=True)
+    elif status["state"] != "failed":
+        suggest({"train it further": f"nanogpt drive {space}" + " --more 5m" * (status["state"] == "finished")})
     raise typer.Exit(status["state"] == "failed")

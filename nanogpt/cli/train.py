@@ -1,9 +1,12 @@
 """`train`, `plan` and `status`."""
 
+import importlib
 import os
 import signal
 import sys
+import tempfile
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
@@ -11,7 +14,8 @@ from typer import Option
 
 import nanogpt
 from nanogpt.cli import options as o
-from nanogpt.io.terminal import say, show
+from nanogpt.cli.models import command_to_try
+from nanogpt.io.terminal import ProgressLine, say, show, suggest
 
 
 def train(
@@ -20,11 +24,11 @@ def train(
     config: o.ConfigFile = None,
     pairs: o.Pairs = None,
     data: o.Data = None,
-    val_data: Annotated[str | None, Option(metavar="SOURCE", help="Validate on this, not on a share.")] = None,
+    val_data: o.ValData = None,
     steps: o.Steps = None,
     more: o.More = None,
     until_step: Annotated[int | None, Option(min=0, help="Pause at this step.")] = None,
-    steps_per_request: Annotated[int | None, Option(min=1, help="Steps in a chunk. A minute's by default.")] = None,
+    steps_per_request: o.StepsPerRequest = None,
     budget: o.Budget = None,
     init_from: o.InitFrom = None,
     hub: Annotated[str | None, Option(metavar="OWNER/NAME", help="Mirror the run to this repo.")] = None,
@@ -37,14 +41,35 @@ def train(
     """Create a run, or resume it. Ctrl-C saves first."""
     flags = {"preset": preset, "data": data, "val_data": val_data, "steps": steps, "budget": budget, "hub": hub}
     overrides = o.gather(config, pairs, **flags, init_from=init_from, compile=compile, device=device, dtype=dtype)
-    run = nanogpt.Run(name)
-    if pick_device:
-        overrides["device"] = _ask_for_device()
     for number in (signal.SIGINT, signal.SIGTERM):  # `train` saves before it passes a signal on
         signal.signal(number, lambda number, _: sys.exit(128 + number))
-    now = run.train(more=more, until_step=until_step, steps_per_request=steps_per_request, keep=keep, **overrides)
-    if now.state == "finished" and os.environ.get("RANK", "0") == "0":
-        say(f"To train it further: nanogpt train {name} --more 5m")
+    with ProgressLine("Loading PyTorch", visible=_is_first_rank()):
+        run = nanogpt.Run(name)
+        importlib.import_module("nanogpt.runner.foreground")
+    if pick_device:
+        overrides["device"] = _ask_for_device()
+    try:
+        run.train(more=more, until_step=until_step, steps_per_request=steps_per_request, keep=keep, **overrides)
+    except SystemExit:
+        suggest_for(run)
+        raise
+    suggest_for(run)
+
+
+def _is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def suggest_for(run: "nanogpt.Run") -> None:
+    now, name = run.status(), run.name
+    if now.checkpoint is None or not _is_first_rank():
+        return
+    commands = {"try it": command_to_try(name, Path(now.checkpoint))} if now.step else {}
+    if now.state == "finished":
+        commands["export it"] = f"nanogpt export {name} {name}-model"
+        suggest(commands | {"train it further": f"nanogpt train {name} --more 5m"})
+    else:
+        suggest(commands | {"go on": f"nanogpt train {name}"})
 
 
 def _ask_for_device() -> str:
@@ -70,24 +95,26 @@ def plan(
     as_json: o.AsJson = False,
 ) -> None:
     """Size a run without training it. With --data, it counts the passes over that too."""
-    import tempfile
-    from pathlib import Path
-
-    from nanogpt.backends.local import Backend
-    from nanogpt.backends.zerogpu.backend import ZeroGPUBackend
-    from nanogpt.runner import create
-
     is_zerogpu = device in ("zerogpu", "gpu")
-    backend = ZeroGPUBackend() if is_zerogpu else Backend()
     flags = {"preset": preset, "data": data, "steps": steps, "budget": budget, "init_from": init_from}
-    overrides = o.gather(config, pairs, **flags, device=None if is_zerogpu else device)
-    if "data" in overrides or overrides.get("epochs"):
-        with tempfile.TemporaryDirectory() as folder:
-            planned = create.draft(overrides, backend, Path(folder), say).estimate
-    else:
-        planned = create.plan_without_data(overrides, backend)[0].estimate
+    flags["device"] = None if is_zerogpu else device
+    overrides = o.gather(config, pairs, **flags)
+    with ProgressLine("Planning"):
+        from nanogpt.backends.local import Backend
+        from nanogpt.backends.zerogpu.backend import ZeroGPUBackend
+        from nanogpt.runner import create
+
+        backend = ZeroGPUBackend() if is_zerogpu else Backend()
+        if "data" in overrides or overrides.get("epochs"):
+            with tempfile.TemporaryDirectory() as folder:
+                planned = create.draft(overrides, backend, Path(folder), say).estimate
+        else:
+            planned = create.plan_without_data(overrides, backend)[0].estimate
     origin = {"Base": overrides["init_from"]} if overrides.get("init_from") else {"Preset": planned.preset}
     show(asdict(planned) if as_json else origin | planned.facts(), as_json=as_json)
+    if not as_json:
+        on_space = {"make a Space that trains on ZeroGPU": "nanogpt deploy OWNER/SPACE"}
+        suggest(on_space if is_zerogpu else {"train it": o.train_command(config, pairs, **flags)})
 
 
 def status(name: o.RunName, as_json: o.AsJson = False) -> None:
@@ -100,5 +127,4 @@ def status(name: o.RunName, as_json: o.AsJson = False) -> None:
         raise checkpoint.missing(run.files)
     show(facts.model_dump(), as_json=as_json)
     if activity and activity.state == facts.state and not as_json:
-        sys.stdout.flush()
         say(str(activity))

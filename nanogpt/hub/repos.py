@@ -4,7 +4,6 @@ import functools
 import hashlib
 import shutil
 import tempfile
-import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,8 +14,6 @@ from huggingface_hub.hf_api import RepoSibling
 
 from nanogpt.errors import Remedy, Unreachable, UserError
 from nanogpt.io.hub_client import hub, hub_errors
-
-warnings.filterwarnings("ignore", "It seems that you are about to commit a data file")  # the sample, or shared data
 
 MAX_COMMITS = 10  # then the history is squashed: each commit keeps a whole checkpoint in storage
 SQUASH_MARK = "SQUASH_HISTORY"

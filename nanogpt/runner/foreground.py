@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 
-from nanogpt.backends.events import Controls, Ended, Notice, Saved
+from nanogpt.backends.events import Controls, Ended, Notice, Saved, Waiting
 from nanogpt.backends.local import Backend
 from nanogpt.errors import UserError
 from nanogpt.runner.monitor import Monitor
@@ -62,6 +62,8 @@ def train_in_foreground(request: TrainRequest, controls: Controls, monitor: Moni
                 for event in events:
                     if isinstance(event, Notice | Saved):
                         monitor.say(event.message)
+                    elif isinstance(event, Waiting):
+                        monitor.wait_for(event.message)
                     elif isinstance(event, Ended):
                         ending = event
         except KeyboardInterrupt:

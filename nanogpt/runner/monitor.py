@@ -1,14 +1,10 @@
 """The progress bar and `on_metrics`. A chunk blocks the calling thread, so a second one tails metrics.jsonl."""
 
-import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
-
-from nanogpt.io.terminal import escape_controls, messages, say
+from nanogpt.io.terminal import ProgressLine, say
 from nanogpt.store import checkpoint, metrics
 from nanogpt.store.run import RunFolder
 
@@ -20,22 +16,27 @@ class Monitor:
         self.run, self.on_metrics, self.visible = run, on_metrics, visible
         self.step: int | None = None  # the last one reported; None until the run has been opened
         self.error: BaseException | None = None  # raised by on_metrics
+        self._stage, self._line = "Starting", ProgressLine("Starting", visible=visible)
 
     def say(self, message: str) -> None:
         if self.visible:
             say(message)
 
+    def wait_for(self, stage: str) -> None:
+        self._stage = stage
+        self._line.show(stage)
+
     @contextmanager
     def watching(self) -> Iterator[None]:
         done = threading.Event()
-        with self._bar() if self.visible else nullcontext(lambda: None) as redraw:
+        with self._line:
 
             def watch() -> None:
                 is_last = False
                 while not is_last:
                     is_last = done.wait(POLL_SECONDS)
                     self._report_new_steps()
-                    redraw()
+                    self._show_chunk()
 
             thread = threading.Thread(target=watch, name="monitor", daemon=True)
             thread.start()
@@ -57,40 +58,17 @@ class Monitor:
             self.error = error
             self.run.live.request_stop()
 
-    @contextmanager
-    def _bar(self) -> Iterator[Callable[[], object]]:
-        """Yields the function that redraws it."""
-        columns = (
-            BarColumn(),
-            MofNCompleteColumn(),
-            TimeRemainingColumn(),
-            TextColumn("{task.description}", markup=False),
-        )
-        bar = Progress(
-            *columns, console=messages, transient=True, auto_refresh=False, redirect_stdout=sys.stdout.isatty()
-        )
-        task = bar.add_task("", total=None)
-
-        def update() -> None:
-            current = None if self.step is None else checkpoint.latest(self.run)
-            row, text = metrics.last_row(self.run.metrics), self.run.live.describe()
-            if row and text == "Training":
-                text = f"loss {row['loss']:.3f}, {row.get('tokens_per_second', 0):,} tokens/s"
-            total, step = current.record.phase.end if current else None, row["step"] if row else 0
-            bar.update(task, total=total, completed=step, description=escape_controls(text), refresh=True)
-
-        if Console().is_jupyter:  # rich's own live display would need ipywidgets
-            from IPython.display import display
-
-            output = display(bar.make_tasks_table(bar.tasks), display_id=True)
-
-            def redraw() -> None:
-                update()
-                output.update(bar.make_tasks_table(bar.tasks))
-
-            yield redraw
-        elif messages.is_terminal:
-            with bar:
-                yield update
-        else:
-            yield lambda: None
+    def _show_chunk(self) -> None:
+        """A chunk sends no events. Of its parts, only compiling is long and rare enough for a plain line."""
+        report = self.run.live.running_job()
+        if not (self._line.is_drawn or (report and report.section == "compile")):
+            return
+        stage, fraction = self.run.live.describe() if report else self._stage, None
+        if self.step is not None and (row := metrics.last_row(self.run.metrics)):
+            current = checkpoint.latest(self.run)
+            total = current.record.phase.end if current else None
+            fraction = row["step"] / total if total else None
+            if stage == "Training" and self._line.is_drawn:
+                step = f"{row['step']:,} of {total:,}" if total else f"{row['step']:,}"
+                stage = f"Step {step}: loss {row['loss']:.3f}, {row.get('tokens_per_second', 0):,} tokens/s"
+        self._line.show(stage, fraction)

@@ -60,7 +60,7 @@ def test_train_status_eval_sample_export(tmp_path):
     assert score["against"]["bits_per_byte"] == pytest.approx(score["bits_per_byte"])
 
     cli("export", "run", tmp_path / "out")
-    assert "already exists" in cli("export", "run", tmp_path / "out", ok=False).stderr
+    assert str(tmp_path / "out") in cli("export", "run", tmp_path / "out", ok=False).stderr
     assert not (tmp_path / "out" / "optimizer.safetensors").exists()
     generate = pipeline("text-generation", model=str(tmp_path / "out"), device="cpu")
     expected = generate("[b]The", max_new_tokens=12, do_sample=False)[0]["generated_text"]
@@ -77,20 +77,20 @@ def test_data_plan_and_hardware(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "words"),
+    ("arguments", "named"),
     [
-        (["train", "run", "--set=dpeth=2"], "Did you mean 'depth'"),
-        (["train", "run", "--set=heads=3"], "must divide width"),
+        (["train", "run", "--set=dpeth=2"], "depth"),
+        (["train", "run", "--set=heads=3"], "heads"),
         (["train", "run"], "--data sample"),
-        (["train", "run", "--data=sample", "--device=xpu:7"], "no device xpu:7"),
-        (["status", "run", "--json"], "There is no run run"),
-        (["data", "nothing.txt"], "no file or folder"),
+        (["train", "run", "--data=sample", "--device=xpu:7"], "xpu:7"),
+        (["status", "absent", "--json"], "absent"),
+        (["data", "nothing.txt"], "nothing.txt"),
     ],
     ids=str,
 )
-def test_a_mistake_gets_a_message_and_leaves_nothing(arguments, words, home):
+def test_a_mistake_gets_a_message_and_leaves_nothing(arguments, named, home):
     result = cli(*arguments, ok=False)
-    assert words in result.stderr and not result.stdout and not list(home.glob("*"))
+    assert named in result.stderr.splitlines()[-1] and not result.stdout and not list(home.glob("*"))
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

@@ -22,7 +22,7 @@ def test_what_is_deployed_starts_and_trains(hub, launch, simulated_clock, token,
     from tests.loopback.scheduler import Scheduler
     from tests.loopback.space import HOSTED
 
-    assert "No token was stored" in cli("deploy", "owner/gpt", "--preset=tiny", "--data=sample", "--steps=3").stderr
+    assert "--store-token" in cli("deploy", "owner/gpt", "--preset=tiny", "--data=sample", "--steps=3").stderr
     repo = hub.repos["space", "owner/gpt"]
     assert not repo.secrets and repo.hardware == "zero-a10g" and hub.model("owner/nanogpt-gpt").private
     repo.commit(repo.files | {"nanogpt/old.py": b"", "notes.txt": b""})
@@ -46,7 +46,7 @@ def test_what_is_deployed_starts_and_trains(hub, launch, simulated_clock, token,
 
 def test_a_token_that_expires_deploys_but_is_never_stored(hub, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", LOGIN_TOKEN)
-    assert "Your token expires" in cli("deploy", "owner/gpt", "--store-token", ok=False).stderr
+    assert "settings/tokens" in cli("deploy", "owner/gpt", "--store-token", ok=False).stderr
     assert ("space", "owner/gpt") not in hub.repos
     assert "settings/tokens" in cli("deploy", "owner/gpt").stderr
     assert "app.py" in hub.repos["space", "owner/gpt"].files
@@ -74,4 +74,5 @@ def test_refusals_leave_nothing_half_made(hub):
     hub.may_host_zerogpu = False
     assert "needs a verified account" in cli("deploy", "owner/gpt", ok=False).stderr and len(hub.repos) == 1
     hub.add("owner/other", {"app.py": b"mine"}, "space")
-    assert "another app" in cli("deploy", "owner/other", ok=False).stderr
+    assert "owner/other" in cli("deploy", "owner/other", ok=False).stderr.splitlines()[-1]
+    assert hub.repos["space", "owner/other"].files["app.py"] == b"mine"

@@ -94,26 +94,26 @@ def test_a_file_gives_the_items_that_the_hub_does_and_the_same_sample(tmp_path, 
 
 
 @pytest.mark.parametrize(
-    ("task", "row", "cause"),
+    ("task", "row", "key"),
     [
-        ("lambada", {"text": "word"}, "must be a passage"),
-        ("blimp", {"sentence_good": "It is.", "sentence_bad": ""}, "no text under 'sentence_bad'"),
-        ("arc-easy", {"query": "Why?", "choices": ["a", "b"], "gold": 2}, "0 to 1, not 2"),
-        ("arc-easy", {"query": "Why?", "choices": "a, b", "gold": 0}, "a list of two or more"),
+        ("lambada", {"text": "word"}, "text"),
+        ("blimp", {"sentence_good": "It is.", "sentence_bad": ""}, "sentence_bad"),
+        ("arc-easy", {"query": "Why?", "choices": ["a", "b"], "gold": 2}, "gold"),
+        ("arc-easy", {"query": "Why?", "choices": "a, b", "gold": 0}, "choices"),
     ],
 )
-def test_a_broken_item_gets_its_file_line_and_cause(tmp_path, task, row, cause):
-    with pytest.raises(UserError, match=f"{task}.jsonl, line 2 .*{cause}"):
+def test_a_broken_item_gets_its_file_line_and_key(tmp_path, task, row, key):
+    with pytest.raises(UserError, match=f"{task}.jsonl, line 2 .*'{key}'"):
         load_items(task, task_file(tmp_path, task, [task_rows()[task][0], row]), 0, print)
 
 
 @pytest.mark.parametrize(
-    ("names", "cause"),
-    [(["mmlu"], "lambada, blimp, arc-easy"), (["blimp=nowhere"], "no file"), (["blimp"] * 2, "twice")],
+    ("names", "culprit"), [(["mmlu"], "mmlu"), (["blimp=nowhere"], "nowhere"), (["lambada", "blimp", "blimp"], "blimp")]
 )
-def test_a_mistake_in_the_tasks_is_named(names, cause):
-    with pytest.raises(UserError, match=cause):
+def test_a_mistake_in_the_tasks_is_named(names, culprit):
+    with pytest.raises(UserError) as refusal:
         parse(names)
+    assert culprit in refusal.value.problem.text and refusal.value.problem.remedy
 
 
 def test_the_hub_is_sampled_and_a_file_is_scored_whole(monkeypatch, blimp):
@@ -134,11 +134,12 @@ def test_progress_only_rises_and_gpt2_is_measured_once_for_the_same_items(blimp)
     assert ["GPT-2" in str(seen) for seen in (first, second, third)] == [True, False, True]
 
 
-def test_a_run_is_scored_even_if_gpt2_cannot_be_had(hub, blimp, capsys):
+def test_a_run_is_scored_even_if_gpt2_cannot_be_had(hub, blimp):
     trained(steps=1)
     del hub.repos["model", "openai-community/gpt2"]
-    assert Run("run").evaluate_tasks(blimp)["blimp"].gpt2 is None
-    assert "GPT-2 was not measured" in capsys.readouterr().err
+    notices = []
+    assert Run("run").evaluate_tasks(blimp, on_notice=notices.append)["blimp"].gpt2 is None
+    assert "openai-community/gpt2" in notices[-1]
 
 
 def test_scores_reach_the_card_keep_their_step_and_survive_an_empty_disk(hub, token, home, blimp):

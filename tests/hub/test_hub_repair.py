@@ -46,6 +46,7 @@ def test_a_last_push_that_fails_makes_train_exit_with_1(hub, monkeypatch, capsys
     hub.faults.append(Fault("POST .*/commit/", 500, times=100))
     monkeypatch.setattr(sys, "argv", ["nanogpt", "train", "run"])
     monkeypatch.setattr(os, "_exit", sys.exit)
+    monkeypatch.setattr("nanogpt.cli.main.hide_library_warnings", lambda: None)  # it would outlast this test
     with pytest.raises(SystemExit, match=r"^1$"):
         main()
     assert "HTTP 500" in capsys.readouterr().err
