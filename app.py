@@ -6,9 +6,7 @@ import nanogpt.backends.zerogpu.unpatch  # noqa: F401  # first, before any modul
 from nanogpt.backends.zerogpu.backend import backend_for, run_in_worker
 from nanogpt.store.live import Report
 from nanogpt.train.job import Job
-from nanogpt.web.page import build_page
-from nanogpt.web.server import serve
-from nanogpt.web.state import AppState
+from nanogpt.web.page import Page
 
 
 @spaces.GPU(duration=lambda job: job.seconds)
@@ -17,8 +15,8 @@ def on_gpu(job: Job) -> Report:
     return run_in_worker(job)
 
 
-app = AppState(backend_for(on_gpu))
-demo = build_page(app)
+page = Page(backend_for(on_gpu))
+demo = page.blocks
 
 if __name__ == "__main__":
-    serve(demo, app)
+    page.serve()

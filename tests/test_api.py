@@ -8,9 +8,11 @@ import pytest
 from transformers import pipeline
 
 from nanogpt import Run, UserError
+from nanogpt.api.download import Download
+from nanogpt.config.sampling import Sampling
 from nanogpt.io.terminal import show
 from nanogpt.store import metrics
-from nanogpt.web.worker import in_worker
+from nanogpt.web import worker
 from tests.runs import MICRO, rows, sample_text, wait_until
 
 SETTINGS = MICRO | {"data": "sample", "compile": False}
@@ -104,11 +106,13 @@ def test_a_failure_raises_and_leaves_nothing(settings, words, home):
 def test_the_pages_worker_streams_the_same_text_and_passes_errors_on(tmp_path):
     run = Run("run", home=tmp_path / "elsewhere")
     run.train(**SETTINGS, steps=3)
-    pieces = list(in_worker(partial(run.generate, "é\0", max_tokens=9, seed=1), 600, streams=True))
-    assert len(pieces) > 1
-    assert "".join(pieces) == run.generate("é\0", max_tokens=9, seed=1)
-    with pytest.raises(UserError, match="already exists"):
-        list(in_worker(partial(run.export, tmp_path), 600))
+    job = worker.Background(partial(worker.generate, run, "é\0", Sampling(9, 0.8, 0, 1.0, 1), best=False), 600)
+    job.join()
+    assert len(job.news) > 1
+    assert "".join(job.news) == run.generate("é\0", max_tokens=9, seed=1)
+    job = worker.Background(partial(worker.export, Download(run, "model", "latest"), tmp_path), 600)
+    job.join()
+    assert str(tmp_path) in job.error
 
 
 def test_a_table_keeps_long_lines_whole_and_markup_as_text(capsys):

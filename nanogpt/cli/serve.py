@@ -12,8 +12,8 @@ def serve(
     port: Annotated[int | None, Option(min=1, max=65535, help="By default, the first free one from 7860.")] = None,
 ) -> None:
     """Serve the page, and train on this machine. Ctrl-C saves first."""
-    from nanogpt.web.server import serve_locally
+    from nanogpt.web.page import Page
 
     if host not in ("127.0.0.1", "localhost", "::1"):
         say(f"The page has no login here: anyone who can reach {host} can train, upload and download.")
-    serve_locally(host, port)
+    Page().serve(host, port)

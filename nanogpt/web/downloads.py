@@ -1,21 +1,31 @@
-"""The Download tab. It exports first and gives the link afterwards, because a Space's proxy cuts a silent request."""
+"""The Download tab and its route, which bypasses Gradio's cache because that would keep a copy.
 
+The tab exports first and gives the link afterwards, because a Space's proxy cuts a silent request.
+"""
+
+import itertools
+import secrets
 import time
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from functools import partial
 
 import gradio as gr
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response, StreamingResponse
 
 from nanogpt import units
+from nanogpt.api import Run
+from nanogpt.api.download import BEST, LATEST, Download, Weights, weights_of, why_not_gguf
 from nanogpt.errors import UserError
-from nanogpt.export import card
-from nanogpt.export.gguf import ollama_commands, why_not_gguf
-from nanogpt.store import checkpoint
-from nanogpt.web import markup, wording
-from nanogpt.web.access import authorized_user, require_authorized
-from nanogpt.web.download_choices import LATEST, better_than_latest, choices_of
-from nanogpt.web.exports import Export
+from nanogpt.web import markup, worker
+from nanogpt.web.access import authorized_user, for_owner
 from nanogpt.web.refresh import CONCURRENT, DIRECT, Changes, keep_fresh
 from nanogpt.web.state import AppState
+from nanogpt.web.wording import NO_MODEL, worded
 
+MAX_SECONDS = 900  # for an export, which checks the model's logits
 _KINDS = {
     "model": "A folder for transformers",
     "q8_0": "GGUF q8_0 for Ollama and llama.cpp, the smallest",
@@ -25,91 +35,140 @@ _KINDS = {
 }
 
 
-def build_download_tab(app: AppState, tab: gr.Tab) -> None:
-    advice = gr.HTML(elem_id="download-advice")
-    with gr.Column(visible=False) as form:
-        chosen = gr.Radio(label="Which model", visible=False, interactive=True, elem_id="which-model")
-        kind = gr.Radio(label="In which form", interactive=True)
-        button = gr.Button("Export", variant="primary")
-    result = gr.HTML(elem_id="downloads")
+class Export(worker.Background):
+    """Its files stay on the disk until neither the page nor a reply holds it."""
 
-    def on_select(profile: gr.OAuthProfile | None) -> Changes:
-        """Not a refresh, which would undo the user's choice at each checkpoint."""
-        hidden = {form: gr.update(visible=False)}
-        if not authorized_user(profile):
-            return hidden | {advice: markup.note("Only this Space's owner may download.")}
+    def __init__(self, download: Download) -> None:
+        self.download, self.id, self.began = download, secrets.token_hex(8), time.monotonic()
+        kept = ExitStack()
+        weakref.finalize(self, kept.close)
+        self.folder = kept.enter_context(download.scratch())
+        super().__init__(partial(worker.export, download, self.folder), MAX_SECONDS)
+
+    def content(self) -> Iterator[bytes]:
+        self.join()
+        if self.error:
+            raise UserError(self.error)
+        yield from self.download.content(self.folder)
+
+
+class Downloads:
+    def __init__(self, app: AppState) -> None:
+        self._app = app
+        self.latest: Export | None = None
+
+    def build_tab(self, tab: gr.Tab) -> None:
+        advice = gr.HTML(elem_id="download-advice")
+        with gr.Column(visible=False) as form:
+            chosen = gr.Radio(label="Which model", visible=False, interactive=True, elem_id="which-model")
+            kind = gr.Radio(label="In which form", interactive=True)
+            button = gr.Button("Export", variant="primary")
+        result = gr.HTML(elem_id="downloads")
+
+        def on_select(profile: gr.OAuthProfile | None) -> Changes:
+            """Not a refresh, which would undo the user's choice at each checkpoint."""
+            run, hidden = self._app.run, {form: gr.update(visible=False)}
+            if not authorized_user(profile):
+                return hidden | {advice: markup.note("Only this Space's owner may download.")}
+            try:
+                record, no_gguf = run.record(), why_not_gguf(run)
+            except (UserError, OSError) as error:
+                return hidden | {advice: markup.error(error)}
+            if record is None:
+                return hidden | {advice: markup.note(NO_MODEL)}
+            choices = weights_of(record)
+            about = f"“{run.name}” is at step {record.step:,}. The latest model is the one that you try and score here."
+            if not record.task.takes_messages:  # validation says little of an assistant's replies
+                about += better_than_latest(choices)
+            kinds = [(label, key) for key, label in _KINDS.items() if key in ("model", "run") or not no_gguf]
+            last_kind = next((key for _, key in kinds if self.latest and self.latest.download.kind == key), "model")
+            return {
+                advice: markup.note(about) + (markup.note(no_gguf) if no_gguf else ""),
+                form: gr.update(visible=True),
+                chosen: gr.update(choices=list(map(_choice, choices)), value=LATEST, visible=len(choices) > 1),
+                kind: gr.update(choices=kinds, value=last_kind),
+            }
+
+        def on_export(_: str, key: str, wanted: str) -> None:
+            if self.latest and self.latest.is_alive():
+                raise UserError(f"{self.latest.download.file_name} is still being exported. Wait for its link.")
+            self.latest = Export(Download(self._app.run, wanted, key))
+
+        def show(profile: gr.OAuthProfile | None) -> Changes:
+            export = self.latest if authorized_user(profile) else None
+            is_running = export is not None and export.is_alive()
+            shown = (_progress(export) if is_running else _outcome(self._app.run, export)) if export else ""
+            return {result: shown, button: gr.update(interactive=not is_running)}
+
+        tab.select(on_select, None, [advice, form, chosen, kind], **DIRECT)
+        again = keep_fresh(show, [result, button], tab=tab)
+        button.click(for_owner(on_export), [chosen, kind], **CONCURRENT).then(**again)
+
+    def route(self, request: Request) -> Response:
+        """An address that does not name the latest export gets a new one, and is silent until that is done."""
+        export, path, query = self.latest, request.path_params, request.query_params
         try:
-            name, current = app.run.name, checkpoint.latest(app.run.files)
+            if export is None or export.id != query.get("export"):
+                export = Export(Download(Run(path["run"]), path["kind"], query.get("weights", LATEST)))
+            first = next(content := export.content())  # any error comes before the reply has begun
         except (UserError, OSError) as error:
-            return hidden | {advice: markup.error(error)}
-        if current is None:
-            return hidden | {advice: markup.note("There is no model yet. Press Start on the Train tab first.")}
-        choices, no_gguf = choices_of(current.record), why_not_gguf(current.folder)
-        about = f"“{name}” is at step {current.record.step:,}. The latest model is the one that you try and score here."
-        labels = [(each.label, each.key) for each in choices]
-        kinds = [(label, key) for key, label in _KINDS.items() if key in ("model", "run") or not no_gguf]
-        last_kind = next((key for _, key in kinds if app.export and app.export.kind == key), "model")
-        return {
-            advice: markup.note(f"{about} {better_than_latest(choices, current.record)}".strip())
-            + (markup.note(wording.for_page(no_gguf)) if no_gguf else ""),
-            form: gr.update(visible=True),
-            chosen: gr.update(choices=labels, value=LATEST, visible=len(choices) > 1),
-            kind: gr.update(choices=kinds, value=last_kind),
-        }
-
-    @markup.toasting
-    def on_export(key: str, wanted: str, profile: gr.OAuthProfile | None) -> None:
-        require_authorized(profile)
-        if app.export and app.export.thread.is_alive():
-            raise UserError(f"{app.export.file_name} is still being exported. Wait for its link.")
-        app.export = Export(app.run, wanted, key)
-
-    def show(profile: gr.OAuthProfile | None) -> Changes:
-        export = app.export if authorized_user(profile) else None
-        is_running = export is not None and export.thread.is_alive()
-        shown = (_progress(export) if is_running else _outcome(app, export)) if export else ""
-        return {result: shown, button: gr.update(interactive=not is_running)}
-
-    tab.select(on_select, None, [advice, form, chosen, kind], **DIRECT)
-    again = keep_fresh(show, [result, button], tab=tab)
-    button.click(on_export, [chosen, kind], **CONCURRENT).then(**again)
+            return PlainTextResponse(worded(error), 404)
+        name = export.download.file_name
+        headers = {"Content-Disposition": f'attachment; filename="{name}"', "Cache-Control": "no-store"}
+        return StreamingResponse(itertools.chain([first], content), 200, headers, "application/octet-stream")
 
 
-def _progress(export: Export) -> str:
-    news = f"Exporting and checking {export.file_name}. Its link will appear here, even if you close this tab."
-    return markup.note(news) + markup.busy(f"{units.duration(round(time.monotonic() - export.began))} so far")
+def _choice(weights: Weights) -> tuple[str, str]:
+    title = {LATEST: "Latest", BEST: "Best in validation"}.get(weights.key, "Finished")
+    score = "not validated" if weights.bits_per_byte is None else f"{weights.bits_per_byte:.3f} bits per byte"
+    return f"{title}: step {weights.step:,}, {score}", weights.key
 
 
-def _outcome(app: AppState, export: Export) -> str:
-    try:
-        current = checkpoint.latest(app.run.files)
-    except (UserError, OSError):
-        current = None
-    if not current or (app.run.name, current.record.id) != (export.run.name, export.record.id):
+def better_than_latest(choices: list[Weights]) -> str:
+    """A sentence to append, if an earlier model validates better."""
+    scores = [(each.bits_per_byte, each.step) for each in choices if each.bits_per_byte is not None]
+    if (latest := choices[0].bits_per_byte) is None or min(scores)[0] >= latest:
+        return ""
+    bits, step = min(scores)
+    return (
+        f" The model of step {step:,} validates better than the latest: {bits:.3f} bits per byte against "
+        f"{latest:.3f}, where fewer are better."
+    )
+
+
+def _outcome(run: Run, export: Export) -> str:
+    made, record = export.download, None
+    with suppress(UserError, OSError):
+        record = run.record()
+    if not record or (run.name, record.id) != (made.run.name, made.record.id):
         return ""
     if export.error:
         return markup.error(export.error)
-    link = markup.link(f"Download {export.file_name} ({units.size(export.size)})", export.address, is_download=True)
-    is_old = current.record.step != export.record.step
-    older = markup.note("The run has trained since you pressed Export. Press it again for the newer model.", "warning")
-    return markup.row(link) + older * is_old + _how_to_use(export)
+    size = units.size(sum(file.stat().st_size for file in export.folder.rglob("*") if file.is_file()))
+    address = f"download/{run.name}/{made.kind}?weights={made.key}&export={export.id}"
+    link = markup.link(f"Download {made.file_name} ({size})", address, is_download=True)
+    older = markup.warning("The run has trained since you pressed Export. Press it again for the newer model.")
+    return markup.row("links", link) + older * (record.step != made.record.step) + _how_to_use(made)
 
 
-def _how_to_use(export: Export) -> str:
-    record, name = export.record, export.stem
-    if export.kind == "run":
+def _how_to_use(made: Download) -> str:
+    record, name = made.record, made.stem
+    if made.kind == "run":
         return markup.quote(
             "With the optimizer, to go on training wherever nanogpt is installed. It needs no token:",
-            f"unzip {export.file_name} -d checkpoints\nnanogpt train {name}{' --more 100' * bool(record.finished)}",
+            f"unzip {made.file_name} -d checkpoints\nnanogpt train {name}{' --more 100' * bool(record.finished)}",
         )
-    if export.kind == "model":
+    if made.kind == "model":
         holds = "The adapter merged into its base" if record.settings.lora_rank else "The weights"
-        load = "from transformers import pipeline\n" + card.pipeline_line(record, f'"./{name}"')
-        caption = f"{holds}, and the tokenizer. {card.transformers_needed(record)} Unzip it, then:"
-        return markup.quote(caption, load + card.generating_lines(record))
-    ollama = f"unzip {export.file_name}\ncd {name}-{export.kind}\n{ollama_commands(name)}"
+        needs, lines = made.python()
+        return markup.quote(f"{holds}, and the tokenizer. {needs} Unzip it, then:", lines)
     tokens = min(100, record.settings.context // 2)
     completion = f'llama-completion -m {name}.gguf -no-cnv -p "Once upon a time" -n {tokens}'
-    return markup.quote("It comes with its Modelfile. To run it in Ollama:", ollama) + markup.quote(
+    return markup.quote("It comes with its Modelfile. To run it in Ollama:", made.ollama()) + markup.quote(
         "Or from that folder, in llama.cpp:", f"llama-cli -m {name}.gguf" if record.task.takes_messages else completion
     )
+
+
+def _progress(export: Export) -> str:
+    news = f"Exporting and checking {export.download.file_name}. Its link will appear here, even if you close this tab."
+    return markup.note(news) + markup.busy(f"{units.duration(time.monotonic() - export.began)} so far")

@@ -1,28 +1,23 @@
 """Small pieces of HTML. Every text that goes in is escaped here, and nowhere else."""
 
 import functools
-import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from html import escape
-from typing import Any, Literal, TypeVar, cast
+from typing import Any, Literal
 
 import gradio as gr
 
-from nanogpt.errors import UserError, explain
-from nanogpt.web.wording import for_page
-
-Handler = TypeVar("Handler", bound=Callable[..., Any])
+from nanogpt.errors import UserError
+from nanogpt.web.wording import worded
 
 
-def note(text: str, tone: Literal["plain", "warning", "error"] = "plain", *, then: str = "") -> str:
-    """`then` is HTML already."""
-    return f'<p class="note {tone}">{escape(text)}{then and " " + then}</p>'
+def note(text: Exception | str, tone: Literal["plain", "warning", "error"] = "plain", *, then: str = "") -> str:
+    """With any remedy in the page's words. `then` is HTML already."""
+    return f'<p class="note {tone}">{escape(worded(text))}{then and " " + then}</p>'
 
 
-def error(cause: Exception | str) -> str:
-    """A note in the page's own words."""
-    return note(for_page(cause if isinstance(cause, str) else explain(cause)), "error")
+warning, error = functools.partial(note, tone="warning"), functools.partial(note, tone="error")
 
 
 def link(text: str, url: str, *, is_download: bool = False) -> str:
@@ -54,28 +49,15 @@ def tiles(facts: Mapping[str, str]) -> str:
     return f'<dl class="tiles">{"".join(cells)}</dl>'
 
 
-def quote(caption: str, text: str) -> str:
-    return f'<figure class="quote"><figcaption>{escape(caption)}</figcaption><pre>{escape(text)}</pre></figure>'
-
-
-def marked_quote(caption: str, parts: Iterable[tuple[str, bool]]) -> str:
-    """Each part is a text, and whether to highlight it."""
-    text = "".join(f"<mark>{escape(part)}</mark>" if is_marked else escape(part) for part, is_marked in parts)
-    return f'<figure class="quote"><figcaption>{escape(caption)}</figcaption><pre>{text}</pre></figure>'
+def quote(caption: str, text: str | Iterable[tuple[str, bool]]) -> str:
+    """A text, or its parts, each with whether to highlight it."""
+    parts = [(text, False)] if isinstance(text, str) else text
+    marked = "".join(f"<mark>{escape(part)}</mark>" if is_marked else escape(part) for part, is_marked in parts)
+    return f'<figure class="quote"><figcaption>{escape(caption)}</figcaption><pre>{marked}</pre></figure>'
 
 
 def message(kind: Literal["user", "ours", "base"], speaker: str, text: str) -> str:
     return f'<figure class="said {kind}"><figcaption>{escape(speaker)}</figcaption><p>{escape(text)}</p></figure>'
-
-
-def side_by_side(*parts: str) -> str:
-    """`parts` are HTML already."""
-    return f'<div class="pair">{"".join(parts)}</div>'
-
-
-def log(*parts: str, is_busy: bool) -> str:
-    """`parts` are HTML already."""
-    return f'<div role="log" aria-busy="{str(is_busy).lower()}">{"".join(parts)}</div>'
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -86,27 +68,26 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return f'<div class="scrolls" tabindex="0"><table>{lines}</table></div>'
 
 
-def row(*parts: str) -> str:
+def row(kind: Literal["links", "pair"], *parts: str) -> str:
     """`parts` are HTML already."""
-    return f'<div class="links">{"".join(parts)}</div>'
+    return f'<div class="{kind}">{"".join(parts)}</div>'
 
 
-def toasting(handler: Handler) -> Handler:
-    """Show the handler's `UserError` as a toast. Gradio reads a toast as HTML."""
+@contextmanager
+def toasts() -> Iterator[None]:
+    """Show a `UserError` as a toast, which Gradio reads as HTML. It can decorate a plain function."""
+    try:
+        yield
+    except (UserError, OSError) as cause:
+        raise gr.Error(escape(worded(cause), quote=False), duration=20, print_exception=False) from None
 
-    @contextmanager
-    def as_toast() -> Iterator[None]:
-        try:
-            yield
-        except (UserError, OSError) as cause:
-            raise gr.Error(escape(for_page(explain(cause)), quote=False), duration=20, print_exception=False) from None
 
-    if not inspect.isgeneratorfunction(handler):
-        return cast(Handler, as_toast()(handler))
+def toasting(handler: Callable[..., Iterator[Any]]) -> Callable[..., Iterator[Any]]:
+    """The same for a generator."""
 
     @functools.wraps(handler)
-    def generator(*args: Any, **kwargs: Any) -> Iterator[Any]:
-        with as_toast():
-            yield from handler(*args, **kwargs)
+    def generator(*args: Any) -> Iterator[Any]:
+        with toasts():
+            yield from handler(*args)
 
-    return cast(Handler, generator)
+    return generator

@@ -2,22 +2,15 @@
 
 import json
 import re
-import tempfile
-from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from nanogpt.api import Run, is_run, local_runs
+from nanogpt.api.values import HUB_PREFIX, Question
 from nanogpt.config.files import parse_pairs
 from nanogpt.config.settings import FINEWEB_EDU, REPO_ID, SAMPLE, Overrides, typed
-from nanogpt.data.first_rows import Question
-from nanogpt.data.readers import ReadOptions
-from nanogpt.data.resolve import resolve_source, resolve_uploads
-from nanogpt.data.source import HUB_PREFIX
 from nanogpt.errors import UserError
-from nanogpt.hub import catalog
-from nanogpt.store import checkpoint
 from nanogpt.web.wording import LABELS
 
 SCRATCH, ASSISTANT = "A model from scratch", "An assistant"
@@ -114,21 +107,6 @@ class Form(NamedTuple):
         return self.chat_source if self.is_assistant else self.source
 
 
-def require_conversations(overrides: Overrides, uploads: Sequence[Path]) -> None:
-    """An assistant's data must not pass for plain text."""
-    reading = replace(ReadOptions.from_settings(overrides, lambda _: None), for_assistant=True)
-    if reading.chat:
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        copy = Path(folder) / "train.parquet"
-        if uploads:
-            source, _ = resolve_uploads(uploads, reading, copy, None)
-        else:
-            source, _ = resolve_source(overrides["data"], reading, copy, overrides.get("split"))
-    if not source.chat:
-        raise UserError(PLAIN_TEXT)
-
-
 def hub_name(text: str, pattern: str = REPO_ID) -> str:
     """From a name or a pasted address."""
     name = re.sub(r"^https?://huggingface\.co/(datasets/)?", "", text.strip()).removesuffix("/")
@@ -144,24 +122,17 @@ def _given(values: dict[str, Any]) -> dict[str, Any]:
 def _columns_of(name: str) -> dict[str, str]:
     """The sheet and the columns that the run of that name read, if it is on this disk."""
     with suppress(UserError, OSError):
-        for run in checkpoint.local_runs():
-            if run.name == name and (current := checkpoint.latest(run)):
-                return _given(current.record.settings.model_dump(include={*LABELS}))
+        if name in local_runs() and (record := Run(name).record()):
+            return _given(record.settings.model_dump(include={*LABELS}))
     return {}
-
-
-def _is_run(name: str) -> bool:
-    """On this disk, or only on the Hub."""
-    if any(run.name == name for run in checkpoint.local_runs()):
-        return True
-    return "/" not in name and not Path(name).expanduser().exists() and catalog.repo_named(name) is not None
 
 
 def _without_paths(overrides: dict[str, Any]) -> dict[str, Any]:
     for key in ("data", "val_data"):
         if overrides.get(key) not in (None, SAMPLE):
             overrides[key] = HUB_PREFIX + hub_name(overrides[key], REPO_ID + r"(:[\w.-]+)?")
-    if (origin := overrides.get("init_from")) and not _is_run(origin):
+    origin = overrides.get("init_from")
+    if origin and origin not in local_runs() and (Path(origin).expanduser().exists() or not is_run(origin)):
         overrides["init_from"] = HUB_PREFIX + hub_name(origin)
     if overrides.get("tokenizer") not in (None, "gpt2", "bpe", "bytes"):
         overrides["tokenizer"] = hub_name(overrides["tokenizer"])

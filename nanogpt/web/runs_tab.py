@@ -1,39 +1,29 @@
 """The Runs tab: the runs on this disk and on the Hub, to open, fork, delete and compare."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import gradio as gr
 
 from nanogpt import api
 from nanogpt.api import Run
-from nanogpt.errors import UserError
-from nanogpt.export.chart import line_chart
-from nanogpt.hub import catalog
-from nanogpt.hub.catalog import Summary
-from nanogpt.runner.comparison import LIST_HEADER, Comparison, list_row
-from nanogpt.runner.manage import Deletion, OnlyOnHub
-from nanogpt.store.status import for_visitors
-from nanogpt.web import markup, wording
-from nanogpt.web.access import authorized_user, require_authorized
+from nanogpt.api.values import LIST_HEADER, Comparison, Deletion, OnlyOnHub, Summary, line_chart, list_row
+from nanogpt.errors import Problem, UserError
+from nanogpt.web import markup
+from nanogpt.web.access import authorized_user, for_owner
 from nanogpt.web.new_run_form import hub_name
 from nanogpt.web.refresh import CONCURRENT, DIRECT, Changes, keep_fresh
 from nanogpt.web.state import AppState
 
 _FIRST_COMPARED = 4
 _WITH_HUB = "Delete its Hub repo too"
-
-
-class Question(NamedTuple):
-    """What the owner is being asked to agree to."""
-
-    run: str
-    deletion: Deletion | None  # None until the tick, for a run that is only on the Hub
+# The run that the owner is asked about, and what would go. Of one that is only on the Hub, nothing until the tick.
+Question = tuple[str, Deletion | None]
 
 
 def build_runs_tab(app: AppState, tabs: gr.Tabs, tab: gr.Tab) -> None:
     listing = gr.HTML(elem_id="runs")
-    with gr.Column(visible=False) as for_owner:
+    with gr.Column(visible=False) as panel:
         chosen = gr.Dropdown(label="Run or Hub repo", info="Pick one, or type OWNER/NAME.", allow_custom_value=True)
         with gr.Row():
             open_button = gr.Button("Open", variant="primary", min_width=80)
@@ -59,17 +49,18 @@ def build_runs_tab(app: AppState, tabs: gr.Tabs, tab: gr.Tab) -> None:
 
     def show(profile: gr.OAuthProfile | None, to_compare: list[str] | None) -> Changes:
         if not authorized_user(profile):
-            return {listing: _table(_shown_to_visitors(app.run)), for_owner: gr.update(visible=False)}
+            return {listing: _table(_shown_to_visitors(app.run)), panel: gr.update(visible=False)}
         found = app.run_list.read()
         step_of = {run.run: run.step for run in found.runs}
         steps = tuple((name, step_of.get(name)) for name in to_compare or ())
         names, readable = [run.run for run in found.runs], [run.run for run in found.runs if not run.problem]
-        problems = [f"{run.run}: {text}" for run in found.runs if (text := run.problem or run.warning)]
-        problems += [f"Runs that are only on the Hub are not listed. {found.hub_problem}"] * bool(found.hub_problem)
+        problems = [Problem(text).after(f"{run.run}:") for run in found.runs if (text := run.problem or run.warning)]
+        if found.hub_problem:
+            problems.append(Problem(found.hub_problem).after("Runs that are only on the Hub are not listed."))
         return {
             comparison: compare(steps, found.hub_problem) if steps else "",
-            listing: _table(found.runs) + "".join(markup.note(wording.for_page(each), "warning") for each in problems),
-            for_owner: gr.update(visible=True),
+            listing: _table(found.runs) + "".join(map(markup.warning, problems)),
+            panel: gr.update(visible=True),
             chosen: gr.update(choices=names, value=app.run.name if app.run.name in names else None),
             compared: gr.update(choices=readable, value=readable[:_FIRST_COMPARED]),
         }
@@ -82,22 +73,18 @@ def build_runs_tab(app: AppState, tabs: gr.Tabs, tab: gr.Tab) -> None:
         except (UserError, OSError) as error:
             return markup.error(error)
 
-    @markup.toasting
-    def on_open(name: str | None, profile: gr.OAuthProfile | None) -> Changes:
-        who = require_authorized(profile)
+    def on_open(who: str, name: str | None) -> Changes:
         try:
             with app.working():
                 run = Run.open(_checked(name))
                 if name and "/" in name:  # the disk's copy may be behind
-                    run.fetch(**app.request_defaults(run, who) | {"overrides": {}})
+                    run.fetch(**app.request(run, who) | {"overrides": {}})
                 app.select(run)
         except (UserError, OSError) as error:
             return at_rest(markup.error(error))
         return at_rest() | {tabs: gr.Tabs(selected="train")}
 
-    @markup.toasting
-    def on_fork(name: str | None, new: str | None, profile: gr.OAuthProfile | None) -> Changes:
-        who = require_authorized(profile)
+    def on_fork(who: str, name: str | None, new: str | None) -> Changes:
         try:
             if not (new := (new or "").strip()):
                 raise UserError("Fill in “What to call the fork”.")
@@ -111,41 +98,29 @@ def build_runs_tab(app: AppState, tabs: gr.Tabs, tab: gr.Tab) -> None:
             return at_rest(markup.note(f"“{new}” is on this disk.") + markup.error(error))
         return at_rest() | {tabs: gr.Tabs(selected="train")}
 
-    def ask(name: str | None, *, has_hub_too: bool) -> Changes:
+    def on_ask(_: str, name: str | None, has_hub_too: bool = False) -> Changes:
         """Shows what would be deleted, and keeps that on the server for the button that agrees to it."""
         try:
             run = Run(_checked(name, is_repo_allowed=False))
             deletion = run.deletion(with_hub=has_hub_too)
-            question = markup.note(deletion.question, "warning")
+            question = markup.warning(deletion.question)
         except OnlyOnHub as error:
-            deletion, question = None, markup.note(f"{error} To delete that repo, tick “{_WITH_HUB}”.", "warning")
+            deletion, question = None, markup.warning(f"{error} To delete that repo, tick “{_WITH_HUB}”.")
         except (UserError, OSError) as error:
             return at_rest(markup.error(error))
         return at_rest(question) | {
             deleting: gr.update(visible=True),
             with_hub: gr.update(value=has_hub_too, visible=deletion is None or deletion.has_repo),
-            asked: Question(run.name, deletion),
+            asked: (run.name, deletion),
             delete_yes: gr.update(interactive=deletion is not None),
         }
 
-    @markup.toasting
-    def on_ask(name: str | None, profile: gr.OAuthProfile | None) -> Changes:
-        require_authorized(profile)
-        return ask(name, has_hub_too=False)
-
-    @markup.toasting
-    def on_tick(name: str | None, has_hub_too: bool, profile: gr.OAuthProfile | None) -> Changes:
-        require_authorized(profile)
-        return ask(name, has_hub_too=has_hub_too)
-
-    @markup.toasting
-    def on_delete(question: Question | None, has_hub_too: bool, profile: gr.OAuthProfile | None) -> Changes:
-        require_authorized(profile)
-        if (deletion := question.deletion if question else None) is None:
+    def on_delete(who: str, question: Question | None, has_hub_too: bool) -> Changes:
+        if not (question and (deletion := question[1])):
             return at_rest()
         try:
             if Run(deletion.name).deletion(with_hub=has_hub_too) != deletion:  # the run or the tick has changed
-                return ask(deletion.name, has_hub_too=has_hub_too)
+                return on_ask(who, deletion.name, has_hub_too)
             _delete(app, deletion)
         except (UserError, OSError) as error:
             return at_rest(markup.error(error))
@@ -153,25 +128,26 @@ def build_runs_tab(app: AppState, tabs: gr.Tabs, tab: gr.Tab) -> None:
 
     def on_choose(name: str | None, question: Question | None) -> Any:
         """Takes back a question about another run. Other news stays: a deletion changes the choice too."""
-        return at_rest() if question and question.run != (name or "").strip() else gr.skip()
+        return at_rest() if question and question[0] != (name or "").strip() else gr.skip()
 
     def on_select(profile: gr.OAuthProfile | None) -> None:
         if authorized_user(profile):
             app.run_list.expire()
             compare.cache_clear()
 
-    again = keep_fresh(show, [listing, for_owner, chosen, compared, comparison], [compared], tab=tab)
+    again = keep_fresh(show, [listing, panel, chosen, compared, comparison], [compared], tab=tab)
     tab.select(on_select, **DIRECT).then(**again)
     compared.change(**again)
     chosen.change(on_choose, [chosen, asked], parts, trigger_mode="always_last", **DIRECT)
     gr.on([tab.select, fork_no.click, delete_no.click], lambda: at_rest(), None, parts, **DIRECT)
     fork_button.click(lambda: at_rest() | {forking: gr.update(visible=True)}, None, parts, **DIRECT)
     waiting: dict[str, Any] = {"js": f"() => {markup.note('One moment…')!r}", "outputs": news}
-    open_button.click(None, **waiting).then(on_open, chosen, parts, **CONCURRENT)
-    gr.on([fork_yes.click, fork_name.submit], None, **waiting).then(on_fork, [chosen, fork_name], parts, **CONCURRENT)
-    delete_button.click(on_ask, chosen, parts, **CONCURRENT)
-    with_hub.input(on_tick, [chosen, with_hub], parts, trigger_mode="always_last", **CONCURRENT)
-    delete_yes.click(on_delete, [asked, with_hub], parts, **CONCURRENT).then(**again)
+    open_button.click(None, **waiting).then(for_owner(on_open), chosen, parts, **CONCURRENT)
+    forked = gr.on([fork_yes.click, fork_name.submit], None, **waiting)
+    forked.then(for_owner(on_fork), [chosen, fork_name], parts, **CONCURRENT)
+    delete_button.click(for_owner(on_ask), chosen, parts, **CONCURRENT)
+    with_hub.input(for_owner(on_ask), [chosen, with_hub], parts, trigger_mode="always_last", **CONCURRENT)
+    delete_yes.click(for_owner(on_delete), [asked, with_hub], parts, **CONCURRENT).then(**again)
 
 
 def _checked(name: str | None, *, is_repo_allowed: bool = True) -> str:
@@ -185,7 +161,8 @@ def _checked(name: str | None, *, is_repo_allowed: bool = True) -> str:
 def _delete(app: AppState, deletion: Deletion) -> None:
     offered = app.public_playground.run
     deletion.carry_out()
-    app.note_deletion(deletion.name)
+    app.seen.add(deletion.name)
+    app.run_list.expire()
     if offered and offered.name == deletion.name:
         app.public_playground.close()
     if app.run.name == deletion.name:
@@ -195,9 +172,9 @@ def _delete(app: AppState, deletion: Deletion) -> None:
 
 def _shown_to_visitors(run: Run) -> list[Summary]:
     """The run on the Train tab, with no private repo's name and no path."""
-    shown = [each for each in catalog.list_runs(with_hub=False).runs if each.run == run.name]
+    shown = [each for each in api.list_runs(with_hub=False).runs if each.run == run.name]
     if shown and not shown[0].problem:
-        return [shown[0].model_copy(update={"hub_repo": for_visitors(run.files, run.status()).hub_repo})]
+        return [shown[0].model_copy(update={"hub_repo": run.for_visitors(run.status()).hub_repo})]
     return shown
 
 

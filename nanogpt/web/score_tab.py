@@ -1,21 +1,21 @@
 """The Score tab: one button that sets a run beside chance and beside GPT-2."""
 
-import threading
+from functools import partial
 from html import escape
 
 import gradio as gr
 
 from nanogpt.api import Run
+from nanogpt.api.values import TITLES, Accuracy, Progress, TaskScore, score_table
 from nanogpt.errors import UserError
-from nanogpt.store import checkpoint, scores
-from nanogpt.store.scores import Accuracy, TaskName, TaskScore
-from nanogpt.web import markup
-from nanogpt.web.access import authorized_user, require_authorized
-from nanogpt.web.refresh import CONCURRENT, Changes, keep_fresh
-from nanogpt.web.scoring import Scoring
+from nanogpt.web import markup, worker
+from nanogpt.web.access import authorized_user, for_owner
+from nanogpt.web.refresh import CONCURRENT, QUEUED, Changes, keep_fresh
 from nanogpt.web.state import AppState
+from nanogpt.web.wording import NO_MODEL
 
-_ASKS: dict[TaskName, str] = {
+MAX_SECONDS = 2 * 3600
+_ASKS = {
     "lambada": "Guess the last word of a passage.",
     "blimp": "Tell a grammatical sentence from one that is not.",
     "arc-easy": "Answer a school science question.",
@@ -29,54 +29,46 @@ def build_score_tab(app: AppState, tab: gr.Tab) -> None:
     start = gr.Button("Score this run", variant="primary", visible=False)
     stop = gr.Button("Stop scoring", variant="stop", visible=False)
     results = gr.HTML(elem_id="scores")
-    latest: Scoring | None = None
-    starting = threading.Lock()
+    latest: worker.Background | None = None
+    scored = ""
 
     def show(profile: gr.OAuthProfile | None) -> Changes:
         run, is_owner = app.run, authorized_user(profile) is not None
-        is_running = is_owner and latest is not None and latest.is_running  # first: once it is not, the scores are in
+        is_running = is_owner and latest is not None and latest.is_alive()  # first: once it is not, the scores are in
         try:
-            current, found = checkpoint.latest(run.files), _results(run)
+            record, found = run.record(), _results(run)
         except (UserError, OSError) as error:
-            current, found = None, markup.error(error) if is_owner else ""
+            record, found = None, markup.error(error) if is_owner else ""
         if not is_owner:
             news = markup.note(f"The scores of “{run.name}”." if found else f"“{run.name}” has not been scored.")
         elif latest and is_running:
-            fraction, text = latest.progress
-            news = markup.note(f"Scoring “{latest.run.name}”. You can leave this page meanwhile.")
+            steps = (each for each in latest.news[::-1] if isinstance(each, Progress))
+            fraction, text = next(steps, Progress(0.0, "Loading the model"))
+            news = markup.note(f"Scoring “{scored}”. You can leave this page meanwhile.")
             news += markup.progress(round(100 * fraction), 100, f"{fraction:.0%}: {text}…", label="Scoring")
-        elif current:
-            news = markup.note(f"Is “{run.name}” any good at step {current.record.step:,}? {_ABOUT}")
-            news += _outcome(latest) if latest and latest.run.path == run.path else ""
+        elif record:
+            news = markup.note(f"Is “{run.name}” any good at step {record.step:,}? {_ABOUT}")
+            news += _outcome(latest) if latest and scored == run.name else ""
         else:
-            news = markup.note("There is no model yet. Press Start on the Train tab first.")
-        can_start = is_owner and current is not None and not is_running
+            news = markup.note(NO_MODEL)
+        can_start = is_owner and record is not None and not is_running
         return {status: news, start: gr.update(visible=can_start), stop: gr.update(visible=is_running), results: found}
 
-    @markup.toasting
-    def on_start(profile: gr.OAuthProfile | None) -> None:
-        nonlocal latest
-        require_authorized(profile)
-        with starting:
-            if checkpoint.folders(app.run.files) and not (latest and latest.is_running):
-                latest = Scoring(app.run)
-
-    @markup.toasting
-    def on_stop(profile: gr.OAuthProfile | None) -> None:
-        require_authorized(profile)
-        if latest:
-            latest.stop()
+    def on_start(_: str) -> None:
+        nonlocal scored, latest
+        if (run := app.run).is_on_disk and not (latest and latest.is_alive()):
+            scored, latest = run.name, worker.Background(partial(worker.score, run), MAX_SECONDS)
 
     again = keep_fresh(show, [status, start, stop, results], tab=tab)
-    start.click(on_start, **CONCURRENT).then(**again)
-    stop.click(on_stop, **CONCURRENT).then(**again)
+    start.click(for_owner(on_start), **QUEUED).then(**again)  # one click at a time
+    stop.click(for_owner(lambda _: latest.stop() if latest else None), **CONCURRENT).then(**again)
 
 
-def _outcome(scoring: Scoring) -> str:
+def _outcome(scoring: worker.Background) -> str:
     if scoring.was_stopped:
         return markup.note("Scoring was stopped.")
-    notes = [markup.note(notice, "warning") for notice in scoring.notices]
-    return "".join(notes) + (markup.error(f"Scoring failed. {scoring.error}") if scoring.error else "")
+    notes = [markup.warning(notice) for notice in scoring.news if isinstance(notice, str)]
+    return "".join(notes) + (markup.error(scoring.error.after("Scoring failed.")) if scoring.error else "")
 
 
 def _results(run: Run) -> str:
@@ -84,23 +76,20 @@ def _results(run: Run) -> str:
         return ""
     step, measured = run.status().step, min(score.step or 0 for score in found.values())
     stale = f"These are of step {measured:,}, and the run is now at step {step:,}."
-    header, *rows = scores.rows(found)
+    tasks = (_task(run.name, f"<b>{TITLES[task]}</b> {_ASKS[task]}", score) for task, score in found.items())
+    header, *rows = score_table(found)
     return (
-        (markup.note(stale, "warning") if measured != step else "")
+        (markup.warning(stale) if measured != step else "")
         + markup.note("Longer bars are better. Each whisker is a 95% interval, and the dashed line is chance.")
-        + markup.side_by_side(*(_task(run.name, task, score) for task, score in found.items()))
+        + markup.row("pair", *tasks)
         + markup.table(header, rows)
     )
 
 
-def _task(name: str, task: TaskName, score: TaskScore) -> str:
-    bars = [_bar(name, score, score.chance, "ours")]
-    if score.gpt2:
-        bars.append(_bar("GPT-2", score.gpt2, score.chance, "other"))
-    return (
-        f'<figure class="task"><figcaption><b>{scores.TITLES[task]}</b> {_ASKS[task]}</figcaption>'
-        f"{''.join(bars)}<p>{verdict(score)}</p></figure>"
-    )
+def _task(name: str, title: str, score: TaskScore) -> str:
+    bars = _bar(name, score, score.chance, "ours")
+    bars += _bar("GPT-2", score.gpt2, score.chance, "other") if score.gpt2 else ""
+    return f'<figure class="task"><figcaption>{title}</figcaption>{bars}<p>{verdict(score)}</p></figure>'
 
 
 def _bar(name: str, score: Accuracy, chance: float, kind: str) -> str:

@@ -1,316 +1,275 @@
-"""What the Train tab shows, worked out from the run's folder."""
+"""What the Train tab shows, worked out from the selected run."""
 
-import functools
+import json
+import math
 import os
 import re
-import threading
-from dataclasses import dataclass
-from datetime import UTC, datetime
-from pathlib import Path
+from collections.abc import Iterator
+from datetime import UTC, datetime, tzinfo
+from typing import Any
+from zoneinfo import ZoneInfo
 
 from nanogpt import units
+from nanogpt.api import planning
+from nanogpt.api.hub import page_of
+from nanogpt.api.values import Activity, HubStatus, Record, bits_per_byte, line_chart
 from nanogpt.config.files import SPACE_VARIABLE
-from nanogpt.errors import UserError, explain
-from nanogpt.export.chart import line_chart
-from nanogpt.io.hub_client import page_of
-from nanogpt.plan import plan as planning
-from nanogpt.plan.cost import MIN_STEPS, Cost, slider_range
-from nanogpt.plan.estimate import Estimate
-from nanogpt.runner.doctor import cost_notice
-from nanogpt.store import checkpoint, lock, metrics
-from nanogpt.store.live import Activity, HubStatus
-from nanogpt.store.metrics import History, Point
-from nanogpt.store.record import Record, bits_per_byte
-from nanogpt.store.run import RunFolder
-from nanogpt.store.status import Status, for_visitors
-from nanogpt.train import estimates
-from nanogpt.web import access, markup, timing, train_more
-from nanogpt.web.state import AppState
-from nanogpt.web.wording import for_page, reworded
+from nanogpt.errors import Problem, UserError
+from nanogpt.web import access, markup
+from nanogpt.web.start import HOW_MUCH, Starts
+from nanogpt.web.wording import ending, worded
 
+_DAY = 24 * 3600
 _SENTENCES = {
+    "new": "Nothing has been trained here yet.",
+    "running": "Training.",
     "paused": "Paused. Start goes on from the last checkpoint.",
     "finished": "Finished.",
     "failed": "Stopped by an error.",
 }
-_reading = threading.Lock()
-
-
-@dataclass(frozen=True)
-class View:
-    summary: str  # HTML, as is each text but the log and the report
-    figures: str = ""
-    advice: str = ""
-    samples: str = ""
-    log: str = ""
-    chart: str = ""
-    slider: tuple[int, int, bool] = (MIN_STEPS, 100, False)  # its value, its maximum, whether it moves
-    start: tuple[bool, bool] = (True, False)  # whether it is shown, and whether it can be pressed
-    more: str = ""  # what Train more does by default, in plain text; empty if it is not on offer
-    can_train_more: bool = False
-    can_stop: bool = False
-    is_first_visit: bool = False
-    offers_sample: bool = False
-    is_diverged: bool = False
-    check: str = ""  # what a check costs, or how far it is; empty for those who may not run one
-    can_check: bool = False
-    report: str = ""
-
-
-@functools.lru_cache(maxsize=32)
-def _history(path: Path) -> History:
-    return History(path)
-
-
-def history_of(run: RunFolder) -> tuple[dict[str, list[Point]], list[tuple[int, str]]]:
-    """Its curves and its samples."""
-    with _reading:
-        history = _history(run.metrics).refresh()
-        return history.curves, history.samples
-
-
-def view(
-    app: AppState, *, is_authorized: bool, who: str = "", is_driver: bool = False, now: datetime | None = None
-) -> View:
-    """Visitors who may not train see the state and the curves, and no path, private repo or text from the data.
-
-    `who` is the viewer's account, and `now` is in their time zone.
-    """
-    try:
-        return _view(app, who, now or datetime.now(UTC), is_authorized=is_authorized, is_driver=is_driver)
-    except (UserError, OSError) as error:  # such as a run of a newer format; the other tabs must still work
-        sentence = for_page(explain(error)) if is_authorized else _SENTENCES["failed"]
-        return View(markup.headline(app.run.name, "failed", sentence))
-
-
-def _view(app: AppState, who: str, now: datetime, *, is_authorized: bool, is_driver: bool) -> View:
-    run = app.run.files
-    facts, current, note = app.status(app.run), checkpoint.latest(run), run.live.hub.read()
-    facts = facts if is_authorized else for_visitors(run, facts)
-    curves, texts = history_of(run)
-    record = current.record if current else None
-    cost, steps_left, plan = _estimate(app, record)
-    default, most = slider_range(cost)
-    steps = app.controls.steps_per_request or default
-    is_running = facts.state == "running"
-    is_busy = is_running or app.is_checking
-    diagnosis = app.doctor.diagnosis if app.doctor else None
-    is_diverged = bool(note and note.diverged and not is_running)
-    wasteful = app.backend.advice(steps, cost, steps_left)
-    samples = (markup.quote(f"What it wrote at step {step:,}", text) for step, text in reversed(texts))
-    activity, spent = run.live.activity.read(), app.spent.of(run, record, is_running=is_running) if record else 0
-    refusal = app.quotas.refusal(who) if is_authorized else None
-    state, sentence = _headline(app, facts, plan, activity, refusal, now, is_authorized=is_authorized)
-    notes = (
-        _start_notes(app, facts, activity, is_driver=is_driver) + _notes(app, record, note)
-        if is_authorized
-        else [markup.note(_WATCHING)]
-    )
-    if refusal and timing.is_out_of_quota(refusal, now) and state not in ("out_of_quota", "running"):
-        when = timing.clock_time(timing.quota_returns(refusal) or now.timestamp(), now)
-        notes.append(markup.note(f"Your GPU quota, which all your runs share, is used up until {when}.", "warning"))
-    offers_more = is_authorized and facts.state == "finished" and record is not None and not is_busy
-    is_done = facts.state == "finished" and record is not None and not _start_would_act(app, record, facts)
-    log = reworded(run.log_tail(6000)) if is_authorized else ""
-    return View(
-        summary=markup.headline(run.name, state, sentence)
-        + (_progress(run, facts, record, cost, spent) if record else "")
-        + "".join(notes),
-        figures=_figures(app, facts, record, note, activity, spent) + _links(run, facts, is_authorized=is_authorized)
-        if record
-        else "",
-        advice=markup.note(wasteful, "warning") if wasteful and is_authorized else "",
-        samples="".join(samples) if is_authorized else "",
-        log="".join(reversed(re.split(r"(?m)^(?=\d{4}-\d\d-)", log))),
-        chart=line_chart("Loss", curves) if curves["training"] else "",
-        slider=(steps, max(most, steps), is_authorized),
-        start=(
-            not (is_done and offers_more),
-            is_authorized and not app.is_checking and (not is_running or app.waits_for_tab),
-        ),
-        more=train_more.offer(record, cost, app.backend).hint if record and offers_more else "",
-        can_train_more=offers_more,
-        can_stop=is_authorized and is_busy,
-        is_first_visit=is_authorized and facts.state == "new" and not is_busy,
-        offers_sample=is_authorized and not is_running and app.no_default_data is not None,
-        is_diverged=is_authorized and is_diverged,
-        check=_check_note(app) if is_authorized else "",
-        can_check=is_authorized and not is_busy,
-        report=diagnosis.text() if diagnosis and is_authorized else "",
-    )
-
-
-def _check_note(app: AppState) -> str:
-    if app.doctor and app.is_checking:
-        return markup.note(f"Checking. {app.doctor.progress}… Stop ends the check.")
-    what = "A check trains a throwaway model, eagerly and then compiled, and gives a report. Your runs are left alone."
-    return markup.note(f"{what} {cost_notice(app.backend)}")
-
-
-_WAITING = "Waiting for the Hub, which may hold this run. The page keeps trying."
 _WATCHING = (
     "You are watching. To train, sign in as this Space's owner, or duplicate the Space. If signing in leaves you "
     "signed out here, allow third-party cookies for huggingface.co in your browser."
 )
+_NO_TAB = "Waiting for the tab that pressed Start, which is closed or offline. Press Start to go on from this one."
+_CHECKING = "Checking. {}… Stop ends the check."
+_CHECK = "A check trains a throwaway model, eagerly and then compiled, and gives a report. Your runs are left alone."
 
 
-def _estimate(app: AppState, record: Record | None) -> tuple[Cost, int, Estimate | None]:
-    """What a chunk costs, the steps that are left, and the plan if the run does not exist yet."""
-    if record:
-        return Cost.of(record, app.kind), record.total_steps - record.step, None
-    planned = planning.plan(app.defaults, app.backend.machine("auto"))
-    settings, plan = planned.settings, planned.estimate
-    return Cost(estimates.step_seconds(settings, plan.parameters, app.kind), 2, 2), plan.total_steps, plan
+# By the part's id: a text, or whether it is visible, or else its properties. What is empty or left out is hidden.
+View = dict[str, str | bool | dict[str, Any]]
+_LOCKED: View = {"start": {"visible": True, "interactive": False}, "stop": {"interactive": False}}
 
 
-def _headline(
-    app: AppState,
-    facts: Status,
-    plan: Estimate | None,
-    activity: Activity | None,
-    refusal: Activity | None,
-    now: datetime,
-    *,
-    is_authorized: bool,
-) -> tuple[str, str]:
-    """The badge, and the sentence under it."""
-    state = facts.state
-    if app.hub_sync.is_waiting and app.hub_sync.fetch_problem(app.run):
-        return "waiting", _WAITING
-    if state == "running":
-        return state, _doing(app) if is_authorized else "Training."
-    if is_authorized and facts.hub_repo and not facts.checkpoint:
-        held = "may still hold it" if facts.hub_step is None else f"still holds step {facts.hub_step:,}"
-        return state, f"It was deleted from this disk, but {facts.hub_repo} {held}. Start fetches it from there."
-    if plan and state == "new":
-        return state, _invitation(app, plan, is_authorized=is_authorized)
-    if state == "out_of_quota":
-        if refusal is None or refusal != activity:  # another account's quota, or a later Start knows better
-            return "paused", _SENTENCES["paused"]
-        return state if timing.is_out_of_quota(refusal, now) else "paused", for_page(timing.come_back(refusal, now))
-    if is_authorized and activity and (state, activity.state) == ("paused", "running"):
-        return state, f"The last Start was cut off, as by a restart or a crash. Start goes on from step {facts.step:,}."
-    is_told = is_authorized and activity and activity.state == state
-    return state, for_page(str(activity)) if activity and is_told else _SENTENCES[state]
+def view(starts: Starts, who: str | None = None, tab: str = "", now: datetime | None = None) -> View:
+    """`who` is the viewer if they may train, `tab` is their browser's, and `now` is in their time zone.
+
+    Visitors see the state and the curves, and no path, private repo or text from the data.
+    """
+    try:
+        seen = _Seen(starts, is_owner=who is not None)
+        return seen.for_owner(who, tab, now or datetime.now(UTC)) if who else seen.for_visitors()
+    except (UserError, OSError) as error:  # such as a run of a newer format; the other tabs must still work
+        summary = markup.headline(starts.app.run.name, "failed", worded(error) if who else _SENTENCES["failed"])
+        return _LOCKED | {"summary": summary, "slider": {"value": json.dumps([planning.MIN_STEPS, 100, False])}}
 
 
-def _doing(app: AppState) -> str:
-    live, holder = app.run.files.live, lock.holder(app.run.files)
-    if app.waits_for_tab and not live.stop_requested():
-        return "Waiting for the tab that pressed Start, which is closed or offline. Press Start to go on from this one."
-    by = f" Started by {holder.who}." if holder and not holder.who.startswith(access.LOCAL_USER) else ""
-    return f"{'Stopping. ' if live.stop_requested() else ''}{live.describe()}…{by}"
+class _Seen:
+    """The selected run, read once."""
 
+    def __init__(self, starts: Starts, *, is_owner: bool) -> None:
+        self.starts, self.app, self.is_owner = starts, (app := starts.app), is_owner
+        self.run = run = app.run
+        self.facts = app.status(run) if is_owner else run.for_visitors(app.status(run))
+        self.record, self.live, self.history = run.record(), run.live(), run.history(self.facts)
+        self.outlook = planning.outlook(self.record, app.defaults, app.backend, app.controls.steps_per_request)
+        self.is_running, self.spent = self.facts.state == "running", 0.0
+        # It never runs backwards. The runner's count is a little above the checkpoint's, and outlasts a restart.
+        if record := self.record:
+            app.spent[record.id] = max(app.spent.get(record.id, 0), self.live.seconds)
+            self.spent = max(app.spent[record.id], record.held_seconds)
 
-def _invitation(app: AppState, plan: Estimate, *, is_authorized: bool) -> str:
-    """The plan has not seen the text, and little text gets a smaller or a shorter run."""
-    if not is_authorized:
-        return "Nothing has been trained here yet."
-    size, time = units.count(plan.parameters), f"{units.duration(plan.seconds)} of {plan.device.upper()} time"
-    if app.no_default_data or "data" in app.defaults:
-        return f"Press Start to train a GPT of up to {size} parameters to fit its text, in up to about {time}."
-    return f"Press Start to train a GPT of {size} parameters, in about {time}."
+    def for_visitors(self) -> View:
+        state = "paused" if self.facts.state == "out_of_quota" else self.facts.state  # a quota is the account's
+        return self._view(state, _SENTENCES[state], markup.note(_WATCHING))
 
+    def for_owner(self, who: str, tab: str, now: datetime) -> View:
+        app, note, is_busy = self.app, self.live.hub, self.is_running or self.app.is_checking
+        state, sentence = self._headline(refusal := self.starts.refusal(who), now)
+        notes = [*self._start_notes(is_driver=self.starts.is_driven_by(who, tab)), *self._hub_notes()]
+        if refusal and state not in ("out_of_quota", "running") and (back := _quota_returns(refusal)) > now:
+            when = _clock_time(back, now)
+            notes.append(markup.warning(f"Your GPU quota, which all your runs share, is used up until {when}."))
+        samples = (markup.quote(f"What it wrote at step {step:,}", text) for step, text in self.history.samples[::-1])
+        doctor, check = app.doctor, f"{_CHECK} {planning.cost_notice(app.backend)}"
+        finished = self.record if self.facts.state == "finished" and not is_busy else None
+        can_start = not app.is_checking and (not self.is_running or self.starts.waits_for_tab)
+        return self._view(state, sentence, "".join(notes)) | {
+            "welcome": self.facts.state == "new" and not is_busy,
+            "data": not self.is_running and app.no_default_data is not None,
+            "keep": bool(note and note.diverged and not self.is_running),
+            "amount": {"visible": True, "info": self._more(finished)} if finished else False,
+            "more": finished is not None,
+            "start": {"visible": not finished or self._start_would_act(finished), "interactive": can_start},
+            "stop": {"interactive": is_busy},
+            "advice": markup.warning(self.outlook.advice) if self.outlook.advice else "",
+            "samples": "".join(samples),
+            "log": "".join(reversed(re.split(r"(?m)^(?=\d{4}-\d\d-)", self.history.log))),
+            "check": markup.note(_CHECKING.format(doctor.progress) if doctor and app.is_checking else check),
+            "run-check": not is_busy,
+            "report": doctor.diagnosis.text() if doctor and doctor.diagnosis else "",
+        }
 
-def _start_notes(app: AppState, facts: Status, activity: Activity | None, *, is_driver: bool) -> list[str]:
-    notes = [markup.note(for_page(notice), "warning") for notice in app.notices]
-    if app.reopen_problem and not app.hub_sync.fetch_problem(app.run):
-        notes.append(markup.note(for_page(f"This may not be the run last trained. {app.reopen_problem}"), "warning"))
-    if facts.state == "running" and is_driver:
-        notes.append(markup.note("Keep this tab open, in view or not. Reloading is safe; closing it pauses the run."))
-    if activity and (facts.state, activity.state) == ("finished", "failed"):  # as when Train more was refused
-        notes.append(markup.error(activity.message))
-    return notes
+    def _view(self, state: str, sentence: str, notes: str) -> View:
+        record, curves, step = self.record, self.history.curves, self.facts.live_step
+        if self.app.is_fetch_due and self.app.fetch_problem(self.run):
+            state, sentence = "waiting", "Waiting for the Hub, which may hold this run. The page keeps trying."
+        if record:
+            speed = self.history.chunk_speed
+            step_seconds = record.settings.tokens_per_step / speed if speed else self.outlook.step_seconds
+            notes = markup.progress(step, *progress(record, step, step_seconds, self.spent)) + notes
+        return _LOCKED | {
+            "summary": markup.headline(self.run.name, state, sentence) + notes,
+            "figures": self._figures(record) if record else "",
+            "chart": line_chart("Loss", curves) if curves["training"] else "",
+            "slider": {"value": json.dumps([self.outlook.steps, self.outlook.most_steps, self.is_owner])},
+        }
 
+    def _headline(self, refusal: Activity | None, now: datetime) -> tuple[str, str]:
+        """The badge, and the sentence under it."""
+        facts, state, live, activity = self.facts, self.facts.state, self.live, self.live.activity
+        if state == "running":
+            if self.starts.waits_for_tab and not live.is_stopping:
+                return state, _NO_TAB
+            is_named = live.trained_by and not live.trained_by.startswith(access.LOCAL_USER)
+            by = f" Started by {live.trained_by}." if is_named else ""
+            return state, f"{'Stopping. ' if live.is_stopping else ''}{live.doing}…{by}"
+        if facts.hub_repo and not facts.checkpoint:
+            held = "may still hold it" if facts.hub_step is None else f"still holds step {facts.hub_step:,}"
+            return state, f"It was deleted from this disk, but {facts.hub_repo} {held}. Start fetches it from there."
+        if state == "new" and (plan := self.outlook.plan):
+            size, time = units.count(plan.parameters), f"{units.duration(plan.seconds)} of {plan.device.upper()} time"
+            if self.app.no_default_data or "data" in self.app.defaults:  # little text gets a smaller or a shorter run
+                size, time = f"up to {size} parameters to fit its text", f"up to about {time}"
+                return state, f"Press Start to train a GPT of {size}, in {time}."
+            return state, f"Press Start to train a GPT of {size} parameters, in about {time}."
+        if state == "out_of_quota":
+            if refusal is None or refusal != activity:  # another account's quota, or a later Start knows better
+                return "paused", _SENTENCES["paused"]
+            return state if _quota_returns(refusal) > now else "paused", _come_back(refusal, now)
+        if activity and (state, activity.state) == ("paused", "running"):
+            cause = "The last Start was cut off, as by a restart or a crash."
+            return state, f"{cause} Start goes on from step {facts.step:,}."
+        return state, ending(activity) if activity and activity.state == state else _SENTENCES[state]
 
-def _start_would_act(app: AppState, record: Record, facts: Status) -> bool:
-    """On a finished run it may: by a push that is due, or because the app was launched with more steps."""
-    request, note = app.request_defaults(app.run, ""), app.run.files.live.hub.read()
-    has_repo = record.settings.hub or request["default_hub"] or request["overrides"].get("hub")
-    if has_repo and (facts.hub_step != record.step or (note and note.problem)):
-        return True
-    return not record.phase.start and request["overrides"].get("steps", 0) > record.total_steps
+    def _more(self, record: Record) -> str:
+        more, passes = planning.default_more(record, self.app.backend)
+        if more.steps:
+            return f"{HOW_MUCH} If empty: {more}, one more pass over the conversations."
+        quota = ", a free day's quota" if self.app.backend.is_metered else ""
+        less = f" By then it will have read its data {passes:,.0f} times, so less may do better." if passes else ""
+        return f"{HOW_MUCH} If empty: {more}{quota}.{less}"
 
-
-def _progress(run: RunFolder, facts: Status, record: Record, cost: Cost, spent: float) -> str:
-    step_seconds = timing.live_step_seconds(run, record, facts.live_step) or cost.step
-    return markup.progress(facts.live_step, *timing.progress(record, facts.live_step, step_seconds, spent))
-
-
-def _figures(
-    app: AppState, facts: Status, record: Record, note: HubStatus | None, activity: Activity | None, spent: float
-) -> str:
-    row = metrics.last_row(app.run.files.metrics)
-    figures = {
-        "Checkpoint": f"step {record.step:,}",
-        "Loss": f"{row['loss']:.3f}" if row else "none yet",
-        "Validation": f"{facts.val_bits_per_byte:.3f} bits/byte" if facts.val_bits_per_byte else "none yet",
-        "Speed": f"{units.count(speed)} tokens/s" if (speed := row and row.get("tokens_per_second")) else "none yet",
-    }
-    if record.phase.val_loss_before is not None and record.step > record.phase.start:
-        before = bits_per_byte(record.phase.val_loss_before, record.data.bytes_per_token)
-        figures["Validation"] += f", from {before:.3f} at step {record.phase.start:,}"
-    if record.data.trained_rows and facts.val_bits_per_byte:
-        figures["Validation"] += ", on rows that it trains on"
-    figures["GPU time" if app.backend.is_metered else "Time trained"] = units.duration(spent)
-    if activity and activity.cap_seconds and facts.state == "running":
-        used = units.duration(spent - activity.run_seconds + activity.start_seconds)
-        figures["GPU time, this Start"] = f"{used} of {units.duration(activity.cap_seconds)}"
-    if not record.settings.hub:
-        figures["Hub"] = "no repo"
-    elif facts.hub_step is None:
-        figures["Hub"] = "not uploaded yet"
-    elif note and note.diverged:
-        figures["Hub"] = "diverged"
-    else:
-        behind = record.step - facts.hub_step
-        figures["Hub"] = (
-            f"{behind:,} steps behind" if behind > 0 else "behind" if note and note.problem else "up to date"
+    def _start_would_act(self, record: Record) -> bool:
+        """On a finished run it may: by a push that is due, or because the app was launched with more steps."""
+        is_behind = self.facts.hub_step != record.step or (self.live.hub and self.live.hub.problem)
+        if is_behind and (record.settings.hub or self.app.repo_for(self.run)):
+            return True
+        return (
+            not record.phase.start and self.app.request(self.run, "")["overrides"].get("steps", 0) > record.total_steps
         )
-    return markup.tiles(figures)
+
+    def _figures(self, record: Record) -> str:
+        facts, row, activity = self.facts, self.history.last_row, self.live.activity
+        speed = row and row.get("tokens_per_second")
+        figures = {
+            "Checkpoint": f"step {record.step:,}",
+            "Loss": f"{row['loss']:.3f}" if row else "none yet",
+            "Validation": f"{facts.val_bits_per_byte:.3f} bits/byte" if facts.val_bits_per_byte else "none yet",
+            "Speed": f"{units.count(speed)} tokens/s" if speed else "none yet",
+            "GPU time" if self.app.backend.is_metered else "Time trained": units.duration(self.spent),
+        }
+        if record.phase.val_loss_before is not None and record.step > record.phase.start:
+            before = bits_per_byte(record.phase.val_loss_before, record.data.bytes_per_token)
+            figures["Validation"] += f", from {before:.3f} at step {record.phase.start:,}"
+        if record.data.trained_rows and facts.val_bits_per_byte:
+            figures["Validation"] += ", on rows that it trains on"
+        if activity and activity.cap_seconds and self.is_running:
+            used = units.duration(self.spent - activity.run_seconds + activity.start_seconds)
+            figures["GPU time, this Start"] = f"{used} of {units.duration(activity.cap_seconds)}"
+        figures["Hub"] = self._hub_figure(record, self.live.hub)
+        download = markup.link("Download the checkpoint", f"download/{self.run.name}/run", is_download=True)
+        on_hub = markup.link(f"{facts.hub_repo} on the Hub", page_of(facts.hub_repo)) if facts.hub_repo else ""
+        return markup.tiles(figures) + markup.row("links", download if self.is_owner else "", on_hub)
+
+    def _hub_figure(self, record: Record, note: HubStatus | None) -> str:
+        if self.facts.hub_step is None:
+            return "not uploaded yet" if record.settings.hub else "no repo"
+        if note and note.diverged:
+            return "diverged"
+        behind = record.step - self.facts.hub_step
+        return f"{behind:,} steps behind" if behind > 0 else "behind" if note and note.problem else "up to date"
+
+    def _start_notes(self, *, is_driver: bool) -> Iterator[str]:
+        app, activity = self.app, self.live.activity
+        yield from map(markup.warning, app.notices)
+        if app.reopen_problem and not app.fetch_problem(self.run):
+            yield markup.warning(Problem(app.reopen_problem).after("This may not be the run last trained."))
+        if self.is_running and is_driver:
+            yield markup.note("Keep this tab open, in view or not. Reloading is safe; closing it pauses the run.")
+        if activity and (self.facts.state, activity.state) == ("finished", "failed"):  # as when Train more was refused
+            yield markup.error(activity.message)
+        if problem := app.problem:
+            yield markup.error(problem)
+        if ignored := ", ".join(f"{name}={os.environ[name]}" for name in access.ignored_variables()):
+            yield markup.warning(
+                f"This Space ignores {ignored}, which may have been copied from the Space that it was duplicated from. "
+                f"In its settings, remove what is not yours, then set {SPACE_VARIABLE} to {os.environ['SPACE_ID']}."
+            )
+        if reason := app.no_default_data:
+            offer = "This new run can train on the built-in sample, Python's documentation, instead."
+            yield markup.warning(f"FineWeb-Edu cannot be read from here. {worded(reason)} {offer}")
+
+    def _hub_notes(self) -> Iterator[str]:
+        record, note, repo = self.record, self.live.hub, self.record and self.record.settings.hub
+        if access.is_space() and not (repo or self.app.repo_for(self.run)):
+            loss = "This run has no Hub repo, and a restart of the Space wipes its disk."
+            yield markup.warning(f"{loss} Add a write token as the secret HF_TOKEN to keep it.")
+        if note and note.problem and self.live.trained_by:
+            yield markup.warning(Problem(note.problem).after("The Hub is behind; training goes on."))
+        elif record and note and note.problem and not note.diverged and note.repo == repo:
+            lost = "the whole run" if note.step is None else "no steps"
+            if note.step is not None and note.step < record.step:
+                lost = f"steps {note.step + 1:,} to {record.step:,}"
+            cause = "A restart of the Space" if access.is_space() else "A failure of this disk"
+            then = "The page keeps trying, with no GPU." if self.run.name in self.app.watched else "Start tries again."
+            yield markup.warning(f"{repo} is not up to date. {worded(note.problem)} {cause} would lose {lost}. {then}")
+        if note and note.exposure and note.repo == repo:
+            yield markup.warning(note.exposure)
 
 
-def _links(run: RunFolder, facts: Status, *, is_authorized: bool) -> str:
-    repo = facts.hub_repo
-    return markup.row(
-        markup.link("Download the checkpoint", f"download/{run.name}/run", is_download=True) if is_authorized else "",
-        markup.link(f"{repo} on the Hub", page_of(repo)) if repo else "",
-    )
-
-
-def _notes(app: AppState, record: Record | None, note: HubStatus | None) -> list[str]:
-    notes = [markup.error(app.problem)] if app.problem else []
-    if ignored := ", ".join(f"{name}={os.environ[name]}" for name in access.ignored_variables()):
-        cause = f"This Space ignores {ignored}, which may have been copied from the Space that it was duplicated from."
-        remedy = f"In its settings, remove what is not yours, then set {SPACE_VARIABLE} to {os.environ['SPACE_ID']}."
-        notes.append(markup.note(f"{cause} {remedy}", "warning"))
-    if app.no_default_data:
-        offer = "This new run can train on the built-in sample, Python's documentation, instead."
-        notes.append(
-            markup.note(f"FineWeb-Edu cannot be read from here. {reworded(app.no_default_data)} {offer}", "warning")
-        )
-    request = app.request_defaults(app.run, "")
-    if access.is_space() and not (
-        (record and record.settings.hub) or request["default_hub"] or request["overrides"].get("hub")
-    ):
-        loss = "This run has no Hub repo, and a restart of the Space wipes its disk."
-        notes.append(markup.note(f"{loss} Add a write token as the secret HF_TOKEN to keep it.", "warning"))
-    if note and note.problem and lock.holder(app.run.files):
-        notes.append(markup.note(f"The Hub is behind; training goes on. {reworded(note.problem)}", "warning"))
-    elif record and note and note.problem and not note.diverged and note.repo == record.settings.hub:
-        notes.append(markup.note(reworded(_unpushed(app, record, note)), "warning"))
-    if record and note and note.exposure and note.repo == record.settings.hub:
-        notes.append(markup.note(note.exposure, "warning"))
-    return notes
-
-
-def _unpushed(app: AppState, record: Record, note: HubStatus) -> str:
-    if note.step is None:
-        lost = "the whole run"
-    elif note.step < record.step:
-        lost = f"steps {note.step + 1:,} to {record.step:,}"
+def progress(record: Record, step: int, step_seconds: float, spent: float) -> tuple[int | None, str]:
+    """The run's last step, unless it is open-ended, and a caption."""
+    if record.phase.end is None:
+        return None, f"Step {step:,}. This run is open-ended: each Start trains it further."
+    total = max(record.phase.end, step)
+    if record.finished:
+        return total, f"Step {step:,} of {total:,}"
+    left = max(0, record.phase.budget - spent)
+    if not record.phase.is_estimate:
+        left, about = min(left, (total - step) * step_seconds), ""
     else:
-        lost = "no steps"
-    cause = "A restart of the Space" if access.is_space() else "A failure of this disk"
-    then = "The page keeps trying, with no GPU." if app.hub_sync.watches(app.run.files) else "Start tries again."
-    return f"{note.repo} is not up to date. {note.problem} {cause} would lose {lost}. {then}"
+        left = min(left, max(0, record.phase.latest_end - step) * step_seconds)
+        expected = max(1, step + round(left / max(step_seconds, 1e-9)))
+        unit = 10 ** max(0, len(str(expected)) - 3)  # rounded up to three digits
+        total, about = max(step, min(-(-expected // unit) * unit, record.phase.latest_end)), "about "
+    return total, f"Step {step:,} of {about}{total:,}, about {units.duration(left)} of training left"
+
+
+def zone_named(name: str | None) -> tzinfo:
+    try:
+        return ZoneInfo(name or "UTC")
+    except (ValueError, LookupError, OSError):
+        return UTC
+
+
+def _clock_time(moment: datetime, now: datetime) -> str:
+    """As in "14:05 CET tomorrow", in the zone of `now`."""
+    then, days = moment.astimezone(now.tzinfo), {-1: "yesterday", 0: "today", 1: "tomorrow"}
+    return f"{then:%H:%M %Z} {days.get((then.date() - now.date()).days, f'on {then.day} {then:%B}')}"
+
+
+def _quota_returns(refusal: Activity) -> datetime:
+    """Rounded up to a minute. Where the scheduler did not say, it is a day at the latest."""
+    moment = (refusal.written_at or datetime.now(UTC).timestamp()) + min(refusal.wait or _DAY, 30 * _DAY)
+    return datetime.fromtimestamp(60 * math.ceil(moment / 60), UTC)
+
+
+def _come_back(refusal: Activity, now: datetime) -> str:
+    """The ending of a Start that ran out of quota, with its wait as a clock time."""
+    moment = _quota_returns(refusal)
+    at, minutes = _clock_time(moment, now), math.ceil((moment - now).total_seconds() / 60)
+    if minutes <= 0:
+        return ending(refusal, f"The last Start ran out of quota, which was due back at {at}. Press Start to go on.")
+    when = f"at {at}, in {units.duration(60 * minutes)}" if refusal.wait else f"later, by {at} at the latest"
+    return ending(refusal, f"{worded(refusal.message)} Come back {when}.")

@@ -1,9 +1,10 @@
-"""Rewords a message for the page, which has fields where the terminal has flags and variables."""
+"""The page's words for a remedy and for an ending. It has fields and buttons where the terminal has flags."""
 
-import re
+from nanogpt.api.planning import NoDefaultData
+from nanogpt.api.values import Activity
+from nanogpt.errors import Problem, explain
 
-from nanogpt.config.settings import Settings
-
+NO_MODEL = "There is no model yet. Press Start on the Train tab first."
 LABELS = {  # of the drop-downs on New run, by their settings
     "sheet": "Sheet",
     "text_column": "Column with the text",
@@ -11,49 +12,34 @@ LABELS = {  # of the drop-downs on New run, by their settings
     "response_column": "Column with the answer",
     "system_column": "Column with the system prompt",
 }
-_SPACE_TOKEN = "this app's Hugging Face token"
-_REWORDED = (
-    (r": on the page, or with --keep local or --keep hub", " with the buttons below"),
-    (r": on the page, or with --keep local", ", with “Keep this disk's copy”"),
-    (r"Train it once with the --init-from that it began with, or copy", "Copy"),
-    (r" with --init-from", ", by naming it under “Model to fine-tune”"),
-    (r"--set (?=\w+=)", ""),
-    (r"The built-in text needs no download: .*? for the page\.", "The built-in sample needs no download."),
-    (r", or give its new place with --data", ""),
-    (r"name its place once: nanogpt train \S+ \S+ PLACE", "train it once in a terminal, where its place can be named."),
-    (r"; `nanogpt hardware` lists the choices", "; leave it out, and the best is chosen"),
-    (r"`nanogpt train \S+ --hub REPO` repairs it", "If the Hub has a copy, Start repairs it"),
-    (r"Leave out --best", "Choose the latest"),
-    (r"These settings contradict the run", "The settings that this app was launched with contradict the run"),
-    (r"Leave them out, or train a new run under another name", "Remove them there, or make another under New run"),
-    (r" with --more", " with “Train more”"),
-    (r"; --until-step pauses it", "; Stop pauses it"),
-    (r"Then set HF_TOKEN to a token of that account; on a Space, as a secret", f"Use the account of {_SPACE_TOKEN}"),
-    (r"Set HF_TOKEN to a token with write access", f"Replace {_SPACE_TOKEN} by one with write access"),
-    (r"Set HF_TOKEN to that", f"Make that {_SPACE_TOKEN}"),
-    (r"and HF_TOKEN if it is private", f"and {_SPACE_TOKEN} if it is private"),
-    (r" on your Space, or run: nanogpt train \S+ --until-step 0", " under Runs"),
-    (r"HF_TOKEN is a token with access", f"{_SPACE_TOKEN} has access"),
-    (r"set prompt_column=.*?(?=\.(?: |$))", "choose “An assistant” under New run"),
-    (r"name one of its cells as text_column or prompt_column", "give its columns such names"),
-    (r"(?<=[Ss]et )`?sheet\b`?", "“Sheet”"),
-    *((rf"`?\b{key}\b`?", f"“{label}”") for key, label in LABELS.items() if key != "sheet"),
-    (r"`?\bsystem_prompt\b`?", "“System prompt”"),
-    (r"Setting budget = ", "“Budget” = "),
-    (r"\binit_from\b", "“Model to fine-tune”"),
-    (r"\bopen_ended\b", "“Open-ended”"),
-)
-_SETTING = re.compile("|".join(rf"\b{key}\b" if "_" in key else rf"\b{key}=" for key in Settings.model_fields))
+SPELLINGS = {name: f"“{label}”" for name, label in LABELS.items()} | {
+    "system_prompt": "“System prompt”",
+    "budget": "“Budget”",
+    "init_from": "“Model to fine-tune”",
+    "open_ended": "“Open-ended”",
+    "more": "“Train more”",
+    "until_step": "“Stop”",
+    "best": "“Best”",
+    "keep_local": "“Keep this disk's copy”",
+    "keep_hub": "“Keep the Hub's copy”",
+    "token": "this app's Hugging Face token",
+}
 
 
-def reworded(text: str) -> str:
-    for pattern, words in _REWORDED:
-        text = re.sub(pattern, words, text)
-    return text
+def worded(cause: BaseException | str) -> str:
+    """A remedy that names a setting with no field of its own also says where the page takes it."""
+    problem = Problem(cause) if isinstance(cause, str) else explain(cause)
+    if isinstance(cause, NoDefaultData):
+        return f"{problem.text} The built-in sample needs no download."
+    if not (remedy := problem.remedy):
+        return problem.text
+    place = " Settings go under “Other settings” on New run." if remedy.names - SPELLINGS.keys() else ""
+    return f"{problem.text} {remedy.worded(lambda name: SPELLINGS.get(name, name))}{place}"
 
 
-def for_page(message: str) -> str:
-    """A message that names a setting also says where the page takes it."""
-    message = reworded(message)
-    needs_place = _SETTING.search(message) and "Other settings" not in message
-    return f"{message} Settings go under “Other settings” on New run." if needs_place else message
+def ending(activity: Activity, news: str = "") -> str:
+    """Why a Start ended, or else `news`, and then where it left the run."""
+    saved, sentences = activity.save_point, [news or activity.message]
+    if saved:
+        sentences += [str(saved), *filter(None, {saved.push_problem} - {activity.message})]
+    return " ".join(map(worded, sentences))

@@ -20,7 +20,7 @@ from nanogpt.runner.request import TrainRequest
 from nanogpt.runner.training import train
 from nanogpt.store.run import RunFolder
 from nanogpt.train.trainer import Trainer
-from nanogpt.web import server  # noqa: F401  # the rest of the app must not call the driver as it is imported
+from nanogpt.web import page  # noqa: F401  # the rest of the app must not call the driver as it is imported
 
 STEPS = 3  # in a chunk
 folder, settings = Path(sys.argv[1]), json.loads(sys.argv[2])

@@ -7,23 +7,23 @@ import subprocess
 from nanogpt import UserError
 
 
-def say_pid(on_text):
-    on_text(str(os.getpid()))
+def say_pid(send):
+    send(str(os.getpid()))
 
 
-def refuse(on_text):
+def refuse(send):
     raise UserError("Not that.")
 
 
-def die(on_text):
+def die(send):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def wait_for_child(on_text):
+def wait_for_child(send):
     with subprocess.Popen(["sleep", "600"]) as child:
-        on_text(str(child.pid))
+        send(str(child.pid))
 
 
-def never_end(on_text):
-    say_pid(on_text)
+def never_end(send):
+    say_pid(send)
     signal.pause()

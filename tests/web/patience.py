@@ -7,10 +7,10 @@ from tests.loopback.scheduler import Scheduler
 
 SECONDS = runs.PATIENCE
 WAITS = {  # every app that a test launches has these
-    "nanogpt.web.relay.GRACE_SECONDS": SECONDS,
-    "nanogpt.web.relay.RETURN_SECONDS": SECONDS,
+    "nanogpt.web.start.GRACE_SECONDS": SECONDS,
+    "nanogpt.web.start.RETURN_SECONDS": SECONDS,
     "nanogpt.web.state.PROBE_SECONDS": SECONDS,
-    "nanogpt.web.upload_reader.MAX_SECONDS": SECONDS,
+    "nanogpt.web.new_run_tab.PREVIEW_SECONDS": SECONDS,
     "nanogpt.web.playground_tab.MAX_SECONDS": SECONDS,
     "nanogpt.web.playground_tab.VISITOR_SECONDS": SECONDS,
     "nanogpt.web.state.SYNC_WAIT_SECONDS": SECONDS,

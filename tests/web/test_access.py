@@ -9,11 +9,11 @@ from nanogpt.backends.local import Backend
 from nanogpt.web import access
 from nanogpt.web.new_run_form import ASSISTANT, SCRATCH, Form
 from nanogpt.web.state import AppState
-from nanogpt.web.view import view
 from tests.loopback.hub import STRANGER_TOKEN
 from tests.loopback.scheduler import Scheduler
 from tests.loopback.space import HOSTED, session_cookie
 from tests.runs import latest, trained, wait_until
+from tests.web.handlers import owners_view
 from tests.web.patience import LIMITS, SECONDS
 
 SECRET = "words from the owner's diary"
@@ -155,7 +155,6 @@ def test_a_duplicate_has_neither_the_originals_trainers_nor_its_repo(
     for name, value in {"SPACE": meant_for, "TRAINERS": "ann", "HUB_REPO": "lab/model", "RUN": "gpt"}.items():
         monkeypatch.setenv(f"NANOGPT_{name}", value)
     app = AppState(Backend())
-    request = app.request_defaults(app.run, "")
-    assert request["overrides"].get("hub", request["default_hub"]) == repo
+    assert app.repo_for(app.run) == repo
     assert bool(access.authorized_user({"preferred_username": "ann"})) == ann_may_train
-    assert ("NANOGPT_SPACE" in view(app, is_authorized=True).summary) != ann_may_train
+    assert ("NANOGPT_SPACE" in owners_view()["summary"]) != ann_may_train

@@ -8,9 +8,9 @@ import openpyxl
 import pytest
 
 from nanogpt.data import first_rows
-from nanogpt.data.first_rows import PROMPT, RESPONSE, SHEET, TEXT
 from nanogpt.web import new_run_form as f
-from nanogpt.web import upload_reader
+from nanogpt.web import new_run_tab
+from nanogpt.web.new_run_tab import PROMPT, RESPONSE, SHEET, TEXT
 from nanogpt.web.wording import LABELS
 from nanogpt.web.worker import KeptWorker
 from tests.runs import latest, trained
@@ -27,7 +27,7 @@ MICRO = "compile=false\ntokenizer=bytes\ncontext=16\nbatch_size=1"
 def page(monkeypatch):
     def stream(self, job, seconds):  # in this process; the browser tests use the real worker
         replies = []
-        job(on_text=replies.append)
+        job(replies.append)
         return replies
 
     monkeypatch.setenv("SPACE_ID", "owner/space")
@@ -57,12 +57,12 @@ class Seen:
 
     def __init__(self, page, form, picked=None, user=OWNER):
         self.form = form._replace(picked=json.dumps(picked or {}))
-        parts = page.shown("data_preview", user, *self.form)
+        parts = page.shown("new_run_tab", user, *self.form)
         self.table, self.learnt = parts["first-rows"], parts["learnt"]
         menus = {key: parts.get(label) or parts[f"{label} (optional)"] for key, label in LABELS.items()}
         self.chosen = {key: menu["value"] for key, menu in menus.items() if menu["visible"] and menu["value"] != ""}
         self.marked = [html.unescape(text) for text in re.findall("<mark>(.*?)</mark>", self.learnt)]
-        self._preview = inspect.getclosurevars(page.handler("data_preview", "show")).nonlocals["self"]
+        self._preview = inspect.getclosurevars(page.handler("new_run_tab", "show")).nonlocals["self"]
 
     @property
     def settings(self):
@@ -170,7 +170,7 @@ def test_a_long_file_is_not_read_to_its_end(page, upload, monkeypatch):
 
 def test_files_that_take_too_long_are_left_to_the_plan(page, upload, monkeypatch):
     monkeypatch.setattr(KeptWorker, "stream", REAL_STREAM)
-    monkeypatch.setattr(upload_reader, "MAX_SECONDS", 0)
+    monkeypatch.setattr(new_run_tab, "PREVIEW_SECONDS", 0)
     seen = Seen(page, assistant(files=[upload("faq.csv", PAIRS)]))
     assert seen.learnt and "error" not in seen.learnt
     assert (seen.table, seen.settings) == ("", {})

@@ -8,30 +8,42 @@ import sys
 import threading
 import zipfile
 from pathlib import Path
-from types import SimpleNamespace
 
 import gradio as gr
 import pytest
 from starlette.applications import Starlette
+from starlette.routing import Route
 from starlette.testclient import TestClient
 
 from nanogpt import Run
-from nanogpt.web import exports
-from nanogpt.web.download_choices import Weights, better_than_latest
+from nanogpt.api.download import Weights
+from nanogpt.web import worker
+from nanogpt.web.downloads import better_than_latest
 from tests.runs import latest, trained, weights
 from tests.web.handlers import OWNER, VISITOR, Page
+
+
+class InProcess:
+    """The browser tests use the real worker."""
+
+    def call(self, job, seconds):
+        job(print)
+        return ()
+
+    def close(self):
+        pass
 
 
 @pytest.fixture
 def page(monkeypatch):
     monkeypatch.setenv("SPACE_ID", "owner/space")
-    monkeypatch.setattr(exports, "in_worker", lambda job, seconds: [job()])  # the browser tests use the real one
+    monkeypatch.setattr(worker, "Worker", InProcess)
     return Page()
 
 
 @pytest.fixture
 def http(page):
-    return TestClient(Starlette(routes=[exports.download_route(lambda: page.app.export)]))
+    return TestClient(Starlette(routes=[Route("/download/{run}/{kind}", page.downloads.route)]))
 
 
 def shown(page, user=OWNER):
@@ -39,8 +51,8 @@ def shown(page, user=OWNER):
 
 
 def exported(page, key, kind):
-    page.handler("downloads", "on_export")(key, kind, OWNER)
-    page.app.export.thread.join()
+    page.handler("downloads", "on_export")(OWNER, key, kind)
+    page.downloads.latest.join()
     return shown(page)
 
 
@@ -109,13 +121,13 @@ def test_the_whole_run_goes_on_exactly_by_its_lines_with_no_token(http, page, hu
 def test_the_link_comes_after_the_export_and_serves_it_without_exporting_again(http, page, home, tmp_path, monkeypatch):
     expected = (trained("default", steps=1).folder / "model.safetensors").read_bytes()
     may_end, on_export = threading.Event(), page.handler("downloads", "on_export")
-    monkeypatch.setattr(exports, "in_worker", lambda job, seconds: [may_end.wait(), job()])
-    on_export("latest", "model", OWNER)
+    monkeypatch.setattr(InProcess, "call", lambda _, job, seconds: [may_end.wait(), job(print)])
+    on_export(OWNER, "latest", "model")
     assert "<progress" in shown(page) and "href" not in shown(page)
     with pytest.raises(gr.Error):
-        on_export("latest", "f16", OWNER)
+        on_export(OWNER, "latest", "f16")
     may_end.set()
-    page.app.export.thread.join()
+    page.downloads.latest.join()
     assert "warning" not in shown(page)
     trained("default", more=1)
     assert "warning" in shown(page)
@@ -139,7 +151,7 @@ def test_a_visitor_is_offered_nothing(page):
     trained("default", steps=1)
     assert exported(page, "latest", "run") and not shown(page, VISITOR)
     with pytest.raises(gr.Error):
-        page.handler("downloads", "on_export")("latest", "model", VISITOR)
+        page.handler("downloads", "on_export")(VISITOR, "latest", "model")
 
 
 @pytest.mark.parametrize(
@@ -162,10 +174,13 @@ def test_the_bare_gguf_of_the_first_release_is_still_served(http):
     }
 
 
-@pytest.mark.parametrize(
-    ("latest_bits", "best_bits", "is_chat", "is_told"),
-    [(1.6, 1.5, False, True), (1.6, 1.5, True, False), (1.5, 1.5, False, False), (None, 1.5, False, False)],
-)
-def test_a_model_that_validates_better_is_pointed_out_only_for_text(latest_bits, best_bits, is_chat, is_told):
-    choices = [Weights("latest", "Latest", 9, latest_bits), Weights("best", "Best", 5, best_bits)]
-    assert bool(better_than_latest(choices, SimpleNamespace(is_chat=is_chat))) == is_told
+@pytest.mark.parametrize(("latest_bits", "is_told"), [(1.6, True), (1.5, False), (None, False)])
+def test_a_model_that_validates_better_is_pointed_out(latest_bits, is_told):
+    assert bool(better_than_latest([Weights("latest", 9, latest_bits), Weights("best", 5, 1.5)])) == is_told
+
+
+def test_that_is_not_said_of_an_assistant(page, tmp_path, monkeypatch):
+    (tmp_path / "pairs.csv").write_text("question,answer\n" + "".join(f"{n}?,Yes\n" for n in range(20)))
+    trained("default", steps=1, context=64, data=str(tmp_path / "pairs.csv"))
+    monkeypatch.setattr("nanogpt.web.downloads.better_than_latest", lambda _: "an earlier model")
+    assert "an earlier model" not in next(iter(page.handler("downloads", "on_select")(OWNER).values()))

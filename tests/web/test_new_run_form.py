@@ -2,10 +2,9 @@ import json
 
 import pytest
 
-from nanogpt import UserError
+from nanogpt.api.planning import holds_conversations, plan
 from nanogpt.backends.local import Backend
 from nanogpt.data.readers.columns import ColumnNeeded
-from nanogpt.runner.create import draft
 from nanogpt.web import new_run_form as f
 from tests.models import TEMPLATE, llama, save_model
 
@@ -23,8 +22,8 @@ def test_smoltalk_and_a_model_by_its_address_give_a_lora_run(hub, tmp_path):
     hub.add("HuggingFaceTB/smol-smoltalk", {"train.jsonl": lines.encode()}, "dataset")
     form = assistant(chat_source=f.SMOLTALK, model=f.OTHER_MODEL, other_model="https://huggingface.co/owner/base")
     assert form.overrides({}).keys() == {"data", "init_from"}
-    f.require_conversations(form.overrides({}), form.uploads())
-    new = draft(form.overrides({}), Backend(), tmp_path / "data", print)
+    assert holds_conversations(form.overrides({}), form.uploads())
+    new = plan(form.overrides({}), Backend(), print, (), is_chat=True)
     assert new.record.settings.lora_rank
     assert [text for text, is_trained in new.preview if is_trained] == ["Aye<|im_end|>\n"]
 
@@ -33,7 +32,7 @@ def test_a_table_that_could_pass_for_text_is_asked_for_its_columns(tmp_path):
     (tmp_path / "pairs.csv").write_text("text,reaction\n" + "".join(f"Is {n} fine?,Aye\n" for n in range(40)))
     form = assistant(files=[str(tmp_path / "pairs.csv")])
     with pytest.raises(ColumnNeeded) as raised:
-        f.require_conversations(form.overrides({}), form.uploads())
+        holds_conversations(form.overrides({}), form.uploads())
     assert list(raised.value.choices) == ["text", "reaction"]
 
 
@@ -46,5 +45,4 @@ def test_the_system_prompt_is_an_assistants_alone():
 def test_plain_text_makes_no_assistant(tmp_path):
     (tmp_path / "notes.txt").write_text("Some plain words. " * 500)
     form = assistant(files=[str(tmp_path / "notes.txt")])
-    with pytest.raises(UserError, match="plain text"):
-        f.require_conversations(form.overrides({}), form.uploads())
+    assert not holds_conversations(form.overrides({}), form.uploads())

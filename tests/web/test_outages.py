@@ -17,7 +17,7 @@ from tests.web.test_access import call, visitor
 
 pytestmark = [pytest.mark.slow, pytest.mark.browser]
 REPO = "owner/hidden-repo"
-QUICK = LIMITS | {"nanogpt.web.hub_sync.RETRY_SECONDS": 0.5, "nanogpt.hub.mirror.RETRY_WAITS": [0.01]}
+QUICK = LIMITS | {"nanogpt.web.state.RETRY_SECONDS": 0.5, "nanogpt.hub.mirror.RETRY_WAITS": [0.01]}
 
 
 def test_the_page_outlasts_two_outages_and_shows_a_visitor_one_run(browser, launch, hub, token, home, tmp_path):

@@ -3,7 +3,7 @@ from transformers import pipeline
 
 from nanogpt import Run, UserError
 from nanogpt.config.sampling import Sampling
-from nanogpt.web import playground_jobs
+from nanogpt.web import worker
 from tests.models import TEMPLATE, llama, save_model
 from tests.runs import trained
 
@@ -23,7 +23,7 @@ def tuning(tmp_path):
 
 def reply(*, of_base=False):
     pieces, greedy = [], Sampling(20, 0, 0, 1, 0)
-    playground_jobs.chat(Run("run"), MESSAGES, greedy, best=False, of_base=of_base, on_text=pieces.append)
+    worker.chat(Run("run"), MESSAGES, greedy, pieces.append, best=False, of_base=of_base)
     return "".join(pieces)
 
 

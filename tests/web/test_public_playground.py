@@ -7,9 +7,9 @@ import gradio as gr
 import pytest
 
 from nanogpt import Run, UserError
-from nanogpt.web import playground_limits, public_playground
-from nanogpt.web.playground_limits import REPLIES_A_MINUTE
-from nanogpt.web.public_playground import PublicPlayground
+from nanogpt.web import playground_tab, visitors
+from nanogpt.web.playground_tab import REPLIES_A_MINUTE
+from nanogpt.web.visitors import PublicPlayground
 from nanogpt.web.worker import KeptWorker
 from tests.loopback.hub import Fault
 from tests.runs import trained
@@ -21,14 +21,13 @@ REPO, MARK = "owner/nanogpt-default", "reopen-playground/owner/space"
 @pytest.fixture(autouse=True)
 def space(hub, token, monkeypatch):
     monkeypatch.setenv("SPACE_ID", "owner/space")
-    monkeypatch.setattr(public_playground, "RETRY_SECONDS", 10**6)
     trained("default", steps=2, hub=REPO)
 
 
 @pytest.fixture
 def clock(monkeypatch):
     clock = SimpleNamespace(now=1000.0)
-    monkeypatch.setattr(playground_limits, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(playground_tab, "time", SimpleNamespace(monotonic=lambda: clock.now))
     return clock
 
 
@@ -36,7 +35,7 @@ def clock(monkeypatch):
 def page(monkeypatch, clock):
     def stream(self, job, seconds):  # in this process; the browser tests use the real worker
         pieces = []
-        job(on_text=pieces.append)
+        job(pieces.append)
         yield from pieces
 
     monkeypatch.setattr(KeptWorker, "stream", stream)
@@ -45,7 +44,7 @@ def page(monkeypatch, clock):
 
 @pytest.fixture
 def opened(page):
-    page.handler("playground_switch", "on_open")(OWNER)
+    page.click("Open to visitors")(OWNER)
     return page
 
 
@@ -76,7 +75,7 @@ def test_it_is_closed_until_the_owner_opens_it(page):
     with pytest.raises(gr.Error, match="closed to visitors"):
         generate(page, VISITOR)
     with pytest.raises(gr.Error, match="may do that"):
-        page.handler("playground_switch", "on_open")({"preferred_username": "stranger"})
+        page.click("Open to visitors")({"preferred_username": "stranger"})
     assert page.app.public_playground.run is None
 
 
@@ -108,7 +107,6 @@ def test_a_visitor_may_chat_with_an_assistant_but_not_have_it_continue_raw_text(
 
 def test_it_grants_nothing_else(opened):
     for module, name, inputs in (
-        ("playground_switch", "on_close", ()),
         ("score_tab", "on_start", ()),
         ("downloads", "on_export", ("latest", "model")),
         ("runs_tab", "on_open", ("default",)),
@@ -116,7 +114,9 @@ def test_it_grants_nothing_else(opened):
         ("runs_tab", "on_ask", ("default",)),
     ):
         with pytest.raises(gr.Error, match="may do that"):
-            opened.handler(module, name)(*inputs, VISITOR)
+            opened.handler(module, name)(VISITOR, *inputs)
+    with pytest.raises(gr.Error, match="may do that"):
+        opened.click("Close to visitors")(VISITOR)
     assert "comparison" not in opened.shown("runs_tab", VISITOR, ["default"])
 
 
@@ -150,7 +150,7 @@ def test_a_second_visitor_is_turned_away_until_an_abandoned_reply_runs_out(opene
 
 def test_closing_ends_a_reply_that_is_under_way(opened):
     next(reply := generating(opened, VISITOR))
-    opened.handler("playground_switch", "on_close")(OWNER)
+    opened.click("Close to visitors")(OWNER)
     with pytest.raises(gr.Error, match="closed to visitors"):
         next(reply)
 
@@ -172,13 +172,12 @@ def test_the_choice_survives_restarts_and_further_training(home):
 
 
 def test_a_mark_that_is_left_after_the_next_launch_is_still_found(hub, home, monkeypatch):
-    later, public = [], PublicPlayground(nullcontext)
-    monkeypatch.setattr(public, "_sync_in", later.append)
-    public.launch()
+    monkeypatch.setattr(visitors, "LATE_SECONDS", -1)
+    public = PublicPlayground(nullcontext)
+    public.sync()
     opened_on("default").shut_down()
     shutil.rmtree(home)
-    for _ in later:
-        public.sync()
+    public.catch_up()
     assert public.run.name == "default"
     assert MARK not in hub.model(REPO).files
 
@@ -223,7 +222,7 @@ def test_it_does_not_open_while_a_mark_cannot_be_removed(hub, home):
         public.open(Run("default"))
     assert public.run is None
     hub.faults.clear()
-    public.sync()
+    public.catch_up()
     assert public.run.name == "default"
     assert MARK not in hub.model(REPO).files
 

@@ -55,34 +55,34 @@ def test_the_table_and_the_comparison_follow_training_without_asking_the_hub(pag
 
 
 def test_a_run_that_changed_since_the_question_is_asked_about_again(page):
-    question = question_in(page.handler("runs_tab", "on_ask")("first", OWNER))
+    question = question_in(page.handler("runs_tab", "on_ask")(OWNER, "first"))
     trained("first", more=1)
-    assert "Delete first (step 10)" in shown(page.handler("runs_tab", "on_delete")(question, False, OWNER))
+    assert "Delete first (step 10)" in shown(page.handler("runs_tab", "on_delete")(OWNER, question, False))
     assert latest("first")
 
 
 def test_a_tick_that_was_not_asked_about_deletes_no_repo(page, hub):
-    question = question_in(page.handler("runs_tab", "on_ask")("first", OWNER))
-    assert "cannot be undone" in shown(page.handler("runs_tab", "on_delete")(question, True, OWNER))
+    question = question_in(page.handler("runs_tab", "on_ask")(OWNER, "first"))
+    assert "cannot be undone" in shown(page.handler("runs_tab", "on_delete")(OWNER, question, True))
     assert ("model", "owner/nanogpt-first") in hub.repos
 
 
 @pytest.mark.parametrize(("with_hub", "state", "step"), [(False, "paused", 2), (True, "new", 0)])
 def test_a_deleted_default_is_new_only_if_start_would_begin_anew(page, with_hub, state, step):
     trained("default", steps=9, until=2, hub="owner/nanogpt-default")
-    question = question_in(page.handler("runs_tab", "on_tick")("default", with_hub, OWNER))
-    page.handler("runs_tab", "on_delete")(question, with_hub, OWNER)
+    question = question_in(page.handler("runs_tab", "on_ask")(OWNER, "default", with_hub))
+    page.handler("runs_tab", "on_delete")(OWNER, question, with_hub)
     page.app.select(Run("default"))
     facts, parts = page.app.status(page.app.run), page.shown("train_tab", OWNER, "", "")
     assert (facts.state, facts.step) == (state, step)
-    assert f'"badge {state}"' in parts["summary"]
+    assert f'"badge {state}"' in parts["summary"]["value"]
     assert parts["welcome"]["visible"] == with_hub
     assert "owner/nanogpt" not in str(page.shown("train_tab", VISITOR, "", ""))
 
 
 def test_deleting_the_run_that_visitors_try_closes_the_playground(page, hub):
     page.app.public_playground.open(Run("first"))
-    page.handler("runs_tab", "on_delete")(question_in(page.handler("runs_tab", "on_ask")("first", OWNER)), False, OWNER)
+    page.handler("runs_tab", "on_delete")(OWNER, question_in(page.handler("runs_tab", "on_ask")(OWNER, "first")), False)
     page.app.public_playground.shut_down()
     assert not [name for name in hub.model("owner/nanogpt-first").files if "playground" in name]
     assert page.app.run.name == "default"
@@ -93,8 +93,8 @@ def test_a_create_that_is_refused_leaves_the_run_in_its_way_alone(page, home, fi
     form = dict.fromkeys(Form._fields) | {"goal": SCRATCH, "source": BUILT_IN, "budget": "1m", "preset": "tiny"}
     assert "note error" in page.handler("new_run_tab", "on_create")(OWNER, *Form(**form | fields))[0]
     assert not (home / fields["name"]).exists()
-    page.handler("runs_tab", "on_open")("old", OWNER)
-    assert "note error" not in page.shown("train_tab", OWNER, "", "")["summary"]
+    page.handler("runs_tab", "on_open")(OWNER, "old")
+    assert "note error" not in page.shown("train_tab", OWNER, "", "")["summary"]["value"]
 
 
 def pick(page, name):

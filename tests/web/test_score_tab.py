@@ -7,7 +7,7 @@ import pytest
 from nanogpt import Run
 from nanogpt.store import scores
 from nanogpt.store.scores import Accuracy, TaskScore
-from nanogpt.web import scoring
+from nanogpt.web import score_tab
 from nanogpt.web.score_tab import verdict
 from tests.runs import latest, trained, wait_until
 from tests.web import jobs
@@ -64,7 +64,7 @@ def test_scoring_shows_progress_after_a_reload_and_can_be_stopped(page):
     before = trained("default", steps=1).digests
     page.handler("score_tab", "on_start")(OWNER)
     assert "<progress" in page.shown("score_tab", OWNER)["scoring"]
-    page.handler("score_tab", "on_stop")(OWNER)
+    page.click("Stop scoring")(OWNER)
     status, start, *_ = page.shown("score_tab", OWNER).values()
     assert "Scoring was stopped" in status
     assert start["visible"]
@@ -74,6 +74,6 @@ def test_scoring_shows_progress_after_a_reload_and_can_be_stopped(page):
 @pytest.mark.slow
 def test_a_failure_is_shown_with_its_cause(page, monkeypatch):
     trained("default", steps=1)
-    monkeypatch.setattr(scoring, "partial", lambda *_: jobs.refuse)
+    monkeypatch.setattr(score_tab, "partial", lambda *_: jobs.refuse)
     page.handler("score_tab", "on_start")(OWNER)
     wait_until(lambda: "Scoring failed. Not that." in page.shown("score_tab", OWNER)["scoring"], 600)

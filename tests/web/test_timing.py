@@ -1,6 +1,5 @@
 """The Train tab's times, on clocks that the tests set."""
 
-import math
 from datetime import UTC, datetime, timedelta
 from types import SimpleNamespace
 from zoneinfo import ZoneInfo
@@ -8,15 +7,13 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from nanogpt import Run
-from nanogpt.backends.local import Backend
 from nanogpt.backends.zerogpu.quota import Quota
 from nanogpt.store import live, lock, metrics
 from nanogpt.store.live import Activity, Report
 from nanogpt.store.run import RunFolder
-from nanogpt.web import timing
-from nanogpt.web.state import AppState
-from nanogpt.web.view import view
+from nanogpt.web.view import progress, view, zone_named
 from tests.runs import trained
+from tests.web.handlers import owners_view, starts_on
 
 EVENING = datetime(2027, 1, 10, 20, 0, tzinfo=UTC)
 
@@ -26,7 +23,7 @@ def summary_after_quota(wait, later, zone=UTC):
     trained("default", steps=9, until=0)
     written = {"message": ending.message, "wait": ending.wait, "written_at": EVENING.timestamp()}
     run.live.activity.write(Activity(state=ending.state, **written))
-    return view(AppState(Backend()), is_authorized=True, now=(EVENING + later).astimezone(zone)).summary
+    return owners_view(now=(EVENING + later).astimezone(zone))["summary"]
 
 
 @pytest.mark.parametrize(
@@ -50,12 +47,12 @@ def test_a_run_is_no_longer_out_of_quota_once_that_is_due_back():
 def test_a_quota_is_its_accounts_on_every_run_and_nobody_elses():
     trained("other", steps=9, until=0)
     summary_after_quota(3600, timedelta())
-    app = AppState(Backend())
-    app.quotas.started_by["default"] = "ann"
+    starts = starts_on()
+    starts.started_by["default"] = "ann"
 
     def is_told_to_wait(who, run):
-        app.select(Run(run))
-        summary = view(app, is_authorized=True, who=who, now=EVENING).summary
+        starts.app.select(Run(run))
+        summary = view(starts, who, now=EVENING)["summary"]
         assert ("quota" in summary) == ("21:00 UTC" in summary)
         return "quota" in summary
 
@@ -72,7 +69,7 @@ def test_a_wait_that_the_scheduler_did_not_give_is_a_day_at_most():
 
 @pytest.mark.parametrize("name", [None, "", "Mars/Olympus", "../etc", "Europe"])
 def test_a_zone_that_is_unknown_is_utc(name):
-    assert timing.zone_named(name).utcoffset(EVENING) == timedelta()
+    assert zone_named(name).utcoffset(EVENING) == timedelta()
 
 
 def test_time_left_follows_the_first_chunks_speed_before_any_checkpoint():
@@ -81,36 +78,37 @@ def test_time_left_follows_the_first_chunks_speed_before_any_checkpoint():
     speeds = {step: record.settings.tokens_per_step / each for step, each in seconds.items()}
     metrics.append(run.metrics, ({"step": step, "loss": 5, "tokens_per_second": speeds[step]} for step in speeds))
     with lock.hold(run, "someone"):
-        assert "Step 3 of 603, about 5 min of training left" in view(AppState(Backend()), is_authorized=True).summary
+        assert "Step 3 of 603, about 5 min of training left" in owners_view()["summary"]
 
 
 def test_a_budgets_last_step_follows_the_speed():
     record = trained(budget=300, until=0).record
     record = record.replace(settings=record.settings.changed(epochs=None))
-    total, caption = timing.progress(record, 68, step_seconds=0.01, spent=60)
+    total, caption = progress(record, 68, step_seconds=0.01, spent=60)
     assert (total, caption) == (24_100, "Step 68 of about 24,100, about 4 min of training left")
 
 
 def test_epochs_that_end_before_the_budget_bound_the_time_left():
     record = trained(budget=3000, until=0).record
-    total, caption = timing.progress(record, record.phase.latest_end - 100, step_seconds=0.1, spent=60)
+    total, caption = progress(record, record.phase.latest_end - 100, step_seconds=0.1, spent=60)
     assert total == record.phase.latest_end
     assert record.phase.is_estimate
     assert caption.endswith("about 10 s of training left")
 
 
 def test_an_open_ended_run_has_no_last_step():
-    assert timing.progress(trained(open_ended=True, until=0).record, 7, 1, 7)[0] is None
+    assert progress(trained(open_ended=True, until=0).record, 7, 1, 7)[0] is None
 
 
 def test_gpu_time_never_runs_backwards(monkeypatch):
-    record, run, spent = trained(steps=9, until=0).record, RunFolder.named("run"), timing.SpentTime()
+    trained("default", steps=9, until=0)
+    run, starts = RunFolder.named("default"), starts_on()
     monkeypatch.setattr(live, "time", SimpleNamespace(monotonic=lambda: 130.0))
-    run.live.activity.write(Activity(state="running", message="", posted=99, run_seconds=10))
-    run.live.report.write(Report(id="a", began=100))
-    assert spent.of(run, record, is_running=True) == 40
-    run.live.report.write(Report(id="a", began=100, ended=True))  # and the runner has not counted it yet
-    assert spent.of(run, record, is_running=True) == 40
+    with lock.hold(run, "someone"):
+        run.live.activity.write(Activity(state="running", message="", posted=99, run_seconds=10))
+        run.live.report.write(Report(id="a", began=100))
+        assert "<dd>40 s</dd>" in owners_view(starts)["figures"]
+        run.live.report.write(Report(id="a", began=100, ended=True))  # and the runner has not counted it yet
+        assert "<dd>40 s</dd>" in owners_view(starts)["figures"]
     run.live.activity.write(Activity(state="paused", message="", posted=130, run_seconds=41))
-    after_restart = timing.SpentTime().of(run, record.replace(held_seconds=40.2), is_running=False)
-    assert math.isclose(after_restart, 41)
+    assert "<dd>41 s</dd>" in owners_view()["figures"]  # after a restart

@@ -1,40 +1,31 @@
-import ast
-import re
+"""The engine says what happened and what to change. Each front end spells that in its own way."""
 
-import pytest
+import pickle
 
-from nanogpt.web.wording import for_page
-from tests.runs import ROOT
+from nanogpt.errors import Problem, Remedy, UserError
+from nanogpt.store.live import Activity, SavePoint
+from nanogpt.web.wording import SPELLINGS, ending, worded
 
-TERMINAL_WORDS = re.compile(r"(?<![\w-])--[a-z]|NANOGPT_|HF_TOKEN|`nanogpt |\b(text|prompt|response|system)_column\b")
-
-
-def sentences_in(file):
-    """The strings of a module, but for its docstrings, with X for each value in an f-string."""
-    nodes = list(ast.walk(ast.parse(file.read_text())))
-    skipped = [node.value for node in nodes if isinstance(node, ast.Expr)]
-    skipped += [part for node in nodes if isinstance(node, ast.JoinedStr) for part in node.values]
-    for node in set(nodes) - set(skipped):
-        if isinstance(node, ast.JoinedStr):
-            yield "".join(part.value if isinstance(part, ast.Constant) else "X" for part in node.values)
-        elif isinstance(node, ast.Constant) and isinstance(node.value, str) and " " in node.value:
-            yield node.value
+NO_TOKEN = Problem("It was refused.", Remedy("Check $token."))
 
 
-def test_no_message_of_the_engine_reaches_the_page_with_a_flag_or_a_variable():
-    for_terminals = {"cli", "bench", "web", "deploy.py", "card.py"}
-    files = [file for file in (ROOT / "nanogpt").rglob("*.py") if not for_terminals & {file.parent.name, file.name}]
-    messages = [text for file in files for text in sentences_in(file) if TERMINAL_WORDS.search(text)]
-    assert len(messages) > 10
-    assert [text for text in map(for_page, messages) if TERMINAL_WORDS.search(text)] == []
+def test_a_field_is_called_by_its_label_and_the_users_text_is_left_alone():
+    said = worded(UserError("No --data in text_column.", Remedy("Set $sheet to $title.", title="$more")))
+    assert said == f"No --data in text_column. Set {SPELLINGS['sheet']} to $more."
 
 
-@pytest.mark.parametrize("way_out", ["lower batch_size.", "name its encoding, as in --set encoding=cp1251."])
-def test_a_message_that_names_a_setting_says_where_it_goes(way_out):
-    assert for_page(f"That failed; {way_out}").endswith("under “Other settings” on New run.")
+def test_a_setting_with_no_field_is_told_where_it_goes():
+    said = worded(Problem("That failed.", Remedy("Lower $batch_size.")))
+    assert "batch_size" in said and "Other settings" in said
 
 
-def test_a_message_in_plain_words_is_left_alone():
-    assert for_page("No GPU was free. Its steps will be taken again.") == (
-        "No GPU was free. Its steps will be taken again."
-    )
+def test_a_remedy_outlasts_the_way_from_a_worker():
+    assert SPELLINGS["token"] in worded(pickle.loads(pickle.dumps(NO_TOKEN)))
+
+
+def test_an_ending_that_was_read_from_the_disk_has_its_save_point_and_each_problem_once():
+    saved = SavePoint(step=1200, repo="owner/run", push_problem=NO_TOKEN)
+    for message in ("Stopped.", NO_TOKEN):
+        stored = Activity(state="paused", message=message, save_point=saved).model_dump_json()
+        said = ending(Activity.model_validate_json(stored))
+        assert "1,200" in said and said.count(SPELLINGS["token"]) == 1 and "HF_TOKEN" not in said

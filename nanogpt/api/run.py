@@ -1,4 +1,4 @@
-"""The Python interface, which the command line and the page use too. Methods import torch only if they need it."""
+"""`Run`. Its methods import torch only if they need it."""
 
 import os
 import re
@@ -8,24 +8,30 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from nanogpt.api.values import History, Live
+from nanogpt.backends.events import Controls, Event
 from nanogpt.config.sampling import Sampling
 from nanogpt.config.settings import REPO_ID, is_free, is_int, typed
 from nanogpt.data.source import HUB_PREFIX
 from nanogpt.errors import UserError, require
+from nanogpt.export import card
+from nanogpt.export.folder import export_folder, merged
+from nanogpt.export.gguf import export_gguf
+from nanogpt.hub import catalog
+from nanogpt.hub.pull import rewind, whole_files
 from nanogpt.io.terminal import say
+from nanogpt.runner.manage import Deletion, fork
+from nanogpt.runner.request import TrainRequest
 from nanogpt.store import checkpoint, lock, scores
+from nanogpt.store.record import Record
 from nanogpt.store.run import RunFolder
 from nanogpt.store.scores import Progress, Scores
-from nanogpt.store.status import Status, status
+from nanogpt.store.status import Status, for_visitors, status
 
 if TYPE_CHECKING:
-    from nanogpt.backends.events import Controls, Event
     from nanogpt.backends.local import Backend
     from nanogpt.evaluate.inference import Model
     from nanogpt.evaluate.scoring import Score
-    from nanogpt.hub.catalog import Listing
-    from nanogpt.runner.comparison import Comparison
-    from nanogpt.runner.manage import Deletion
 
 PathLike = str | os.PathLike[str]
 
@@ -85,20 +91,18 @@ class Run:
         require(steps_per_request is None or is_int(steps_per_request, 1), "steps_per_request must be 1 or more.")
         require(keep in (None, "local", "hub"), 'keep must be "local" or "hub".')
         require(on_metrics is None or callable(on_metrics), "on_metrics must be a function that takes a dict.")
-        from nanogpt.backends.events import Controls
         from nanogpt.runner.foreground import train_in_foreground
         from nanogpt.runner.monitor import Monitor
-        from nanogpt.runner.request import TrainRequest
 
         repo = self._repo_by_name() if all(is_free(key) and key != "hub" for key in overrides) else None
         request = TrainRequest(self.files, overrides, repo, until_step=until_step, more=more, keep=keep)
         train_in_foreground(request, Controls(steps_per_request), Monitor(self.files, on_metrics, visible=progress))
         return self.status()
 
-    def stop(self) -> None:
+    def stop(self, reason: str = "") -> None:
         """Ask whichever thread or process is training the run to save and pause. It does not wait."""
         if lock.holder(self.files):
-            self.files.live.request_stop()
+            self.files.live.request_stop(reason)
 
     def evaluate(self, data: PathLike | None = None, *, best: bool = False, device: str | None = None) -> "Score":
         """Score the latest or `best` weights on all of `data`, or else on the run's validation text."""
@@ -143,8 +147,7 @@ class Run:
 
     def task_scores(self) -> Scores:
         """The last that `evaluate_tasks` measured of each task, at whichever step."""
-        current = checkpoint.latest(self.files)
-        return scores.read(self.path, current.record) if current else {}
+        return scores.read(self.path, record) if (record := self.record()) else {}
 
     def generate(
         self,
@@ -202,9 +205,6 @@ class Run:
         """
         require(format in ("transformers", "gguf"), 'format must be "transformers" or "gguf".')
         require(format == "gguf" or quantize == "f32", "quantize applies only to the format gguf.")
-        from nanogpt.export.folder import export_folder, merged
-        from nanogpt.export.gguf import export_gguf
-
         require(not best or stage is None, "Choose either the best weights or a stage.")
         with self._snapshot(stage) as newest:
             folder, out = newest.model_folder(best=best), Path(out).expanduser()
@@ -215,8 +215,6 @@ class Run:
 
     def fork(self, name: str) -> "Run":
         """A new run that goes on from this one's checkpoint, optimizer and place in the data. It has no Hub repo."""
-        from nanogpt.runner.manage import fork
-
         child = Run(name, self.path.parent)
         fork(self.name, child.files)
         return child
@@ -227,21 +225,33 @@ class Run:
     @classmethod
     def open(cls, name: str) -> "Run":
         """An existing run, by its name or its repo. It is downloaded if only the Hub holds it."""
-        from nanogpt.hub.catalog import open_run
+        return cls(catalog.open_run(name).name)
 
-        return cls(open_run(name).name)
+    @property
+    def is_on_disk(self) -> bool:
+        """Even if it is damaged."""
+        return bool(checkpoint.folders(self.files))
 
-    def deletion(self, *, with_hub: bool = False) -> "Deletion":
-        from nanogpt.runner.manage import Deletion
+    def record(self) -> Record | None:
+        """That of its newest sound checkpoint."""
+        current = checkpoint.latest(self.files)
+        return current.record if current else None
 
+    def live(self) -> Live:
+        return Live.of(self.files)
+
+    def history(self, now: Status) -> History:
+        return History.of(self.files, now)
+
+    def for_visitors(self, now: Status) -> Status:
+        return for_visitors(self.files, now)
+
+    def deletion(self, *, with_hub: bool = False) -> Deletion:
         return Deletion.of(self.name, self.path.parent, with_hub=with_hub)
 
     @contextmanager
     def whole(self) -> Iterator[dict[str, Path]]:
         """Every file of the run as it is now, by its place in a copy of the run's folder."""
-        from nanogpt.export import card
-        from nanogpt.hub.pull import whole_files
-
         with checkpoint.snapshot(self.files) as newest:
             files = whole_files(self.files, newest)
             files |= {name: newest.folder / name for name in card.write(newest.folder, self.name, newest.record)}
@@ -256,32 +266,40 @@ class Run:
     def load_base(self, ours: "Model", *, device: str | None = None) -> "Model":
         """The model that this run began from, to chat with. With LoRA it shares the weights of `ours`."""
         from nanogpt.evaluate.inference import Model
-        from nanogpt.hub.catalog import repo_named
 
         if ours.network.adapter:
             return replace(ours, without_adapter=True).to(device)
-        current, home = checkpoint.latest(self.files), self.path.parent
-        if not (origin := current and current.record.settings.init_from):
+        record, home = self.record(), self.path.parent
+        if not (origin := record and record.settings.init_from):
             raise UserError(f"{self.name} was trained from scratch, so it has no base model.")
-        is_run = any(run.name == origin for run in checkpoint.local_runs(home)) or repo_named(origin, home)
-        if not (is_run or re.fullmatch(REPO_ID, origin)):
+        if not ((is_ours := is_run(origin, home)) or re.fullmatch(REPO_ID, origin)):
             raise UserError(f"{self.name} began from {origin}, which is neither a run here nor a model on the Hub.")
-        name = origin if is_run else HUB_PREFIX + origin  # never a folder: the run may have come from elsewhere
+        name = origin if is_ours else HUB_PREFIX + origin  # never a folder: the run may have come from elsewhere
         return Model.from_pretrained(name, home, for_chat=True).to(device)
 
-    def events(self, backend: "Backend", controls: "Controls", **request: Any) -> Generator["Event", None, None]:
+    def events(self, backend: "Backend", controls: Controls, **request: Any) -> Generator[Event, None, None]:
         """Train, yielding events. The last is `Ended`."""
         from nanogpt.runner import training
-        from nanogpt.runner.request import TrainRequest
 
         return training.train(TrainRequest(self.files, **request), backend, controls)
 
-    def fetch(self, **request: Any) -> None:
-        """Download the run from the Hub, if the Hub's copy is ahead."""
+    def fetch(self, **request: Any) -> bool:
+        """Download the run from the Hub, if the Hub's copy is ahead. Returns whether the Hub answered."""
         from nanogpt.runner import resume
-        from nanogpt.runner.request import TrainRequest
 
-        resume.fetch(TrainRequest(self.files, **request))
+        return resume.fetch(TrainRequest(self.files, **request))
+
+    def repo_behind(self) -> str | None:
+        """Its repo, if that lacks something that `push` can give it now."""
+        record, note = self.record(), self.files.live.hub.read()
+        if not (record and note) or note.repo != record.settings.hub or note.diverged or lock.holder(self.files):
+            return None
+        return note.repo if note.problem or note.is_outdated or note.step != record.step else None
+
+    def push(self, repo: str) -> None:
+        from nanogpt.runner import resume
+
+        resume.push_again(self.files, repo)
 
     def _score(
         self, data: PathLike | None, against: str | None, best: bool, device: str | None
@@ -294,62 +312,25 @@ class Run:
 
     def _repo_by_name(self) -> str | None:
         """Its repo, if only the Hub holds a run of this name."""
-        from nanogpt.hub.catalog import repo_named
-
-        return None if checkpoint.folders(self.files) else repo_named(self.name, self.path.parent)
+        return None if self.is_on_disk else catalog.repo_named(self.name, self.path.parent)
 
     @contextmanager
     def _snapshot(self, stage: int | None = None) -> Iterator[checkpoint.Checkpoint]:
         if repo := self._repo_by_name():
-            from nanogpt.hub.catalog import open_run
-
             say(f"Downloading {self.name} from {repo}.")
-            open_run(self.name, self.path.parent)
+            catalog.open_run(self.name, self.path.parent)
         claimed = [checkpoint.step_of(folder) for folder in checkpoint.folders(self.files)[:1]]
         with checkpoint.snapshot(self.files) as newest:
             if claimed and not 0 <= claimed[0] <= newest.record.step:
                 say(f"The latest checkpoint is damaged, so this is the one before, of step {newest.record.step:,}.")
             newest.add_system_prompt()
-            if stage is not None:
-                from nanogpt.hub.pull import rewind
-
-                yield rewind(self.files, newest, stage)
-            else:
-                yield newest
+            yield newest if stage is None else rewind(self.files, newest, stage)
 
 
-def open_model(name: str, *, best: bool = False, device: str | None = None) -> "Model":
-    """A run, or else a folder or a Hub model."""
-    from nanogpt.evaluate.inference import Model
-
-    if run := run_or_none(name, best=best):
-        return run.load(best=best, device=device)
-    return Model.from_pretrained(name).to(device)
+def local_runs(home: Path | None = None) -> list[str]:
+    return [run.name for run in checkpoint.local_runs(home)]
 
 
-def evaluate_model(name: str, data: str, *, device: str | None = None) -> "Score":
-    """A folder or a Hub model, on all of `data`."""
-    from nanogpt.evaluate.scoring import score_model
-
-    return score_model(name, data, say, device=device)
-
-
-def list_runs(*, with_hub: bool = True) -> "Listing":
-    from nanogpt.hub import catalog
-
-    return catalog.list_runs(with_hub=with_hub)
-
-
-def compare(names: Sequence[str]) -> "Comparison":
-    from nanogpt.runner import comparison
-
-    return comparison.compare(names)
-
-
-def run_or_none(name: str, *, best: bool = False) -> Run | None:
-    """None if `name` is a model's folder or has a slash, as on the Hub. A run wins over a folder of its name."""
-    is_run = any(run.name == name for run in checkpoint.local_runs())
-    if is_run or not ("/" in name or Path(name).expanduser().is_dir()):
-        return Run(name)
-    require(not best, f"{name} is not a run, so it has no best weights. Leave out --best.")
-    return None
+def is_run(name: str, home: Path | None = None) -> bool:
+    """On this disk, or only on the Hub."""
+    return name in local_runs(home) or catalog.repo_named(name, home) is not None
