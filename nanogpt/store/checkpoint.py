@@ -51,7 +51,7 @@ class Checkpoint:
     record: Record
     digests: dict[str, str]
     trained_at: float | None = None  # Unix time of its last step. An old run may have none.
-    format: int = FORMAT
+    is_pushed_whole: bool = False  # saved before there were private repos
 
     @classmethod
     def read(cls, folder: Path) -> "Checkpoint":
