@@ -25,6 +25,7 @@ os.environ.update(
     GRADIO_ANALYTICS_ENABLED="False",
     OMP_NUM_THREADS="1",
     OMP_WAIT_POLICY="passive",  # a test with more threads must not spin on cores that other tests need
+    TORCHINDUCTOR_VEC_ISA_OK="1",  # or each process that compiles starts a Python with torch for each instruction set
 )
 
 

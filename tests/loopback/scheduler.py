@@ -65,6 +65,16 @@ class Scheduler(Server):
     def held(self):
         return sum(grant.held or 0 for grant in self.grants)
 
+    def queue_after(self, calls):
+        """Later calls wait in the queue, so that a Start stays under way without taking the processor."""
+
+        def pings():
+            while True:  # until the caller leaves
+                yield "ping"
+                time.sleep(0.1)
+
+        self.on_schedule = lambda grant_now: grant_now() if len(self.grants) < calls else queued(pings())
+
     def answer(self, call):
         if call.path == "/schedule":
             return self.on_schedule(lambda: self.schedule(int(call.query["durationSeconds"]), call.query.get("token")))

@@ -175,7 +175,7 @@ def test_the_command_says_how_to_go_on_and_goes_on():
 
 
 def test_an_open_ended_run_has_a_level_rate_and_no_last_step():
-    now = Run("run").train(data="sample", open_ended=True, until_step=5, progress=False, **MICRO)
+    now = Run("run").train(data="sample", open_ended=True, until_step=5, compile=False, progress=False, **MICRO)
     assert (now.state, now.step, now.total_steps) == ("paused", 5, None)
     assert len({row["lr"] for row in rows()}) == 1
 

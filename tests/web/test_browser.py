@@ -205,9 +205,10 @@ def test_from_an_upload_to_a_model_in_transformers(browser, launch, hub, token, 
     button(page, "Create the run").click()
     expect(page.locator("h2.run")).to_contain_text("mine")
     set_slider(page, 10)
+    space.scheduler.queue_after(2)
     button(page, "Start").click()
     expect(page.locator("#samples")).to_contain_text(hostile.strip())
-    go_to(page, "Playground")  # while it trains
+    go_to(page, "Playground")  # during the Start
     page.get_by_role("textbox", name="Prompt").fill("Café <b>")
     button(page, "Generate").click()
     wait_until(lambda: len(page.locator("#output textarea").input_value()) > len("Café <b>"))
@@ -239,6 +240,7 @@ def test_from_an_upload_to_a_model_in_transformers(browser, launch, hub, token, 
     button(page, "Open").click()
     expect(page.locator("#figures")).to_contain_text(f"step {step}")
     set_slider(page, 10)
+    space.scheduler.queue_after(len(space.scheduler.grants) + 1)
     button(page, "Start").click()
     wait_until(lambda: latest("mine").record.step > step)
 
