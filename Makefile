@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 TORCH := 2.13.0
 CUDA_BIN := .venv-cuda/bin
+CUDA_INSTALL ?= $(CUDA_BIN)/pip install
 # The Space's Python. pyenv may have one that is not on PATH.
 SPACE_PYTHON ?= $(firstword $(wildcard $(HOME)/.pyenv/versions/3.12*/bin/python) python3.12)
 
@@ -45,5 +46,5 @@ lint: .venv/.ready-dev
 .venv-cuda/.ready: requirements.txt
 	@test -x $(CUDA_BIN)/python || $(SPACE_PYTHON) -m venv .venv-cuda \
 		|| { echo "make test-cuda needs Python 3.12: set SPACE_PYTHON="; exit 1; }
-	$(CUDA_BIN)/pip install -q "torch===$(TORCH)" "gradio[oauth,mcp]" spaces -r requirements.txt pytest pytest-xdist
+	$(CUDA_INSTALL) -q "torch===$(TORCH)" "gradio[oauth,mcp]" spaces -r requirements.txt pytest pytest-xdist
 	touch $@
