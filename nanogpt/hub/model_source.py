@@ -99,13 +99,13 @@ class ModelSource:
         """A LoRA run, or someone else's adapter, as one `transformers` model in fp32."""
         if _is_lora_run(adapter):
             return load_merged(adapter)
-        from nanogpt.model import hf, peft_adapter
+        from nanogpt.model import hf, lora
 
         base = self._base_of(adapter)
         with base.folder() as folder:
             if (folder / ADAPTER_CONFIG).exists():  # `transformers` would follow it to any path
                 raise UserError(f"The base of {self.name} is an adapter too. Merge that one first.")
-            return peft_adapter.merged(hf.load(folder, base.name), adapter, self.name)
+            return lora.merged_foreign(hf.load(folder, base.name), adapter, self.name)
 
     def _base_of(self, adapter: Path) -> "ModelSource":
         """That of someone else's adapter. Only an adapter in a folder that the user named may name another folder."""

@@ -11,14 +11,13 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from nanogpt.model.attention import attend
 from nanogpt.model.batch import packed_mask
 from nanogpt.model.interface import Compiler, LanguageModel, trainable_state
-from nanogpt.model.loss import TileFunction, autocast_dtype, head_loss, tile_loss
-from nanogpt.model.soft_cap import SOFT_CAP
+from nanogpt.model.loss import SOFT_CAP, TileFunction, autocast_dtype, head_loss, tile_loss
 
 NORM_EPS = 1e-6
 ROPE_BASE = 10_000.0
+MAX_MANUAL_SCORES = 2**20  # these fit in a CPU's cache
 
 _CONFIG_NAMES = {
     "vocab_size": "vocab_size",
@@ -73,6 +72,33 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Rotary positions. The direction of rotation is the opposite of Llama's."""
     halves = x.unflatten(-1, (2, -1))  # not a `cat`, which the compiler would write to memory
     return (halves * cos + halves.flip(-2) * sin).flatten(-2)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, dropout: float, mask: Tensor | None = None) -> Tensor:
+    """Causal attention over normed queries and keys, each (batch, heads, time, head_width)."""
+    # A CPU's fused kernel does much of its work in fp32, which pays only once the scores outgrow the cache.
+    is_cpu_bf16 = torch.compiler.is_compiling() and v.is_cpu and v.dtype == torch.bfloat16
+    is_plain = mask is None and not dropout
+    if is_cpu_bf16 and is_plain and q.shape == k.shape and q.shape[:3].numel() * k.size(2) <= MAX_MANUAL_SCORES:
+        return manual_attention(q, k, v)
+    if mask is not None and k.size(1) < q.size(1):  # no fused GPU kernel takes both a mask and grouped queries
+        k, v = (x.repeat_interleave(q.size(1) // k.size(1), dim=1) for x in (k, v))
+    return F.scaled_dot_product_attention(
+        q,
+        k,
+        v,
+        attn_mask=mask,
+        dropout_p=dropout,
+        is_causal=mask is None and q.size(2) > 1,  # a single query is the last position, so it attends to every key
+        enable_gqa=k.size(1) < q.size(1),
+    )
+
+
+def manual_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    time, head_width = q.shape[2:]
+    scores = (q @ k.mT).float() * head_width**-0.5  # at most √head_width, so no maximum need be subtracted
+    exp_scores = torch.where(q.new_ones(time, time, dtype=torch.bool).tril(), scores.exp(), 0)
+    return (exp_scores / exp_scores.sum(dim=-1, keepdim=True)).to(v.dtype) @ v
 
 
 class Linear(nn.Linear):

@@ -4,19 +4,24 @@ The logits are the largest tensor of a small model's step. Here only one tile of
 each tile yields its gradients while it is still in cache, so the backward pass has nothing left to do.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from nanogpt.model.batch import IGNORED
-from nanogpt.model.soft_cap import SOFT_CAP, tanh_and_exp
 
 # A CPU is fastest when a tile stays in its cache. A GPU is fastest with few, large kernels.
 CPU_TILE_LOGITS = 2**21
 GPU_TILE_LOGITS = 2**28
 MIN_TILE_ROWS = 128  # with fewer, streaming the head's weights takes longer than multiplying by them
+
+SOFT_CAP = 15.0  # a logit is 15 tanh(raw / 15)
+# Lambert's continued fraction for tanh, cut at seven terms, in powers of x². It reaches 1 at _TANH_LIMIT.
+_NUMERATOR, _DENOMINATOR, _TANH_LIMIT = (135_135, 17_325, 378, 1), (135_135, 62_370, 3150, 28), 4.97
+_EXP_64TH = tuple((SOFT_CAP / 64) ** power / math.factorial(power) for power in range(6))  # Taylor's series
 
 TileFunction = Callable[[Tensor, Tensor], "Tile"]
 
@@ -42,6 +47,33 @@ def tile_rows(tokens: int, vocab_size: int, device: str) -> int:
     max_rows = max(MIN_TILE_ROWS, (CPU_TILE_LOGITS if device == "cpu" else GPU_TILE_LOGITS) // vocab_size)
     fewest_tiles = -(-tokens // max_rows)
     return next(tokens // tiles for tiles in range(fewest_tiles, tokens + 1) if tokens % tiles == 0)
+
+
+def tanh_and_exp(raw: Tensor) -> tuple[Tensor, Tensor]:
+    """tanh(raw / 15), and e to the capped logit. That cannot overflow, so no maximum need be subtracted."""
+    if raw.is_cpu and torch.compiler.is_compiling():
+        return by_polynomials(raw.float())
+    tanh = (raw.float() * (2 / SOFT_CAP)).sigmoid_().mul_(2).sub_(1)  # several times faster than a CPU's tanh
+    return tanh, (SOFT_CAP * tanh).exp_()
+
+
+def by_polynomials(raw: Tensor) -> tuple[Tensor, Tensor]:
+    """A compiled CPU kernel calls a library for each exp. These stay in registers, and take under half the time.
+
+    The capped logit is right to 5e-5 while `raw` is within ±45, and to 2e-3 beyond.
+    """
+    x = (raw * (1 / SOFT_CAP)).clamp(-_TANH_LIMIT, _TANH_LIMIT)
+    tanh = x * _polynomial(x**2, _NUMERATOR) / _polynomial(x**2, _DENOMINATOR)
+    # The compiler expands small powers itself. Explicit products would make it trace the above 64 times.
+    return tanh, (_polynomial(tanh, _EXP_64TH) ** 8) ** 8
+
+
+def _polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
+    *lower, next_highest, highest = coefficients
+    value = x * highest + next_highest
+    for coefficient in reversed(lower):
+        value = value * x + coefficient
+    return value
 
 
 class Tile(NamedTuple):

@@ -7,7 +7,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from nanogpt.config.presets import PRESETS
 from nanogpt.config.sampling import Sampling
-from nanogpt.model import attention, loss, soft_cap
+from nanogpt.model import gpt, loss
 from nanogpt.model.folder import config_for
 from nanogpt.model.gpt import GPT, GPTConfig, initial_weights, norm
 from nanogpt.model.sampling import choose, generate
@@ -55,18 +55,18 @@ def test_tiled_loss_and_gradients_agree_with_transformers(compiled, monkeypatch)
 
 def test_the_polynomial_soft_cap_is_as_close_as_it_says():
     raw = torch.cat((torch.linspace(-100, 100, 200_001), torch.tensor([-torch.inf, -1e30, 1e30, torch.inf])))
-    tanh, exp_logits = soft_cap.by_polynomials(raw)
+    tanh, exp_logits = loss.by_polynomials(raw)
     exact = 15 * torch.tanh(raw.double() / 15)
     errors = torch.maximum((exp_logits.log() - exact).abs(), (15 * tanh - exact).abs())
     assert errors[raw.abs() <= 45].max() < 5e-5 and errors.max() < 2e-3 and tanh.abs().max() <= 1
-    assert soft_cap.by_polynomials(torch.tensor(torch.nan))[1].isnan()
+    assert loss.by_polynomials(torch.tensor(torch.nan))[1].isnan()
 
 
 def test_manual_attention_agrees_with_torchs():
     torch.manual_seed(0)
     q, k, v, grad_output = (norm(x).requires_grad_() for x in torch.randn(4, 2, 3, 20, 128))
     for keys in (k, q):  # a query's own key gives the largest score that there can be
-        results = attention.manual_attention(q, keys, v), F.scaled_dot_product_attention(q, keys, v, is_causal=True)
+        results = gpt.manual_attention(q, keys, v), F.scaled_dot_product_attention(q, keys, v, is_causal=True)
         torch.testing.assert_close(*results)
         torch.testing.assert_close(
             *(torch.autograd.grad(y, (q, keys, v), grad_output) for y in results), atol=1e-4, rtol=0
