@@ -13,9 +13,8 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from nanogpt.backends.events import Controls, Ended, Notice
+from nanogpt.backends.events import Controls, Ended, Notice, TrainRequest
 from nanogpt.backends.local import Backend
-from nanogpt.runner.request import TrainRequest
 from nanogpt.runner.training import train as training
 from nanogpt.store import checkpoint
 from nanogpt.store.run import RunFolder

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from nanogpt.backends.events import Controls, Ended
+from nanogpt.backends.events import Controls, Ended, TrainRequest
 from nanogpt.backends.local import Backend
 from nanogpt.config.settings import Overrides
 from nanogpt.data.chat.packing import FIRST, Fitter, pack
@@ -30,7 +30,6 @@ from nanogpt.model.folder import load_model
 from nanogpt.model.hf import HFModel
 from nanogpt.model.interface import LanguageModel
 from nanogpt.runner import create, training
-from nanogpt.runner.request import TrainRequest
 from nanogpt.store import checkpoint
 from nanogpt.store.checkpoint import Checkpoint
 from nanogpt.store.run import RunFolder

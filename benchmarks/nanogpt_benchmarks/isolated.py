@@ -14,11 +14,10 @@ from typing import Any, TypeVar, get_args
 
 import torch
 
-from nanogpt.backends.events import Controls, Ended
+from nanogpt.backends.events import Controls, Ended, TrainRequest
 from nanogpt.backends.local import Backend
 from nanogpt.config.settings import DeviceKind, Overrides
 from nanogpt.errors import UserError
-from nanogpt.runner.request import TrainRequest
 from nanogpt.runner.training import train
 from nanogpt.store.live import Report, Section
 from nanogpt.store.run import RunFolder

@@ -10,8 +10,7 @@ from nanogpt.backends.local import Backend
 from nanogpt.config.settings import Overrides
 from nanogpt.data.readers import ReadOptions
 from nanogpt.data.resolve import resolve_source, resolve_uploads
-from nanogpt.plan.cost import MIN_STEPS, Cost, slider_range
-from nanogpt.plan.estimate import MANY_PASSES, Estimate
+from nanogpt.plan.estimate import MANY_PASSES, MIN_STEPS, Cost, Estimate, slider_range
 from nanogpt.plan.phases import More
 from nanogpt.plan.plan import plan as plan_for
 from nanogpt.runner.create import Draft, NoDefaultData, draft

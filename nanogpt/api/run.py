@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from nanogpt.api.values import History, Live
-from nanogpt.backends.events import Controls, Event
+from nanogpt.backends.events import Controls, Event, TrainRequest
 from nanogpt.config.sampling import Sampling
 from nanogpt.config.settings import REPO_ID, is_free, is_int, typed
 from nanogpt.data.source import HUB_PREFIX
@@ -21,7 +21,6 @@ from nanogpt.hub import catalog
 from nanogpt.hub.pull import rewind, whole_files
 from nanogpt.io.terminal import say
 from nanogpt.runner.manage import Deletion, fork
-from nanogpt.runner.request import TrainRequest
 from nanogpt.store import checkpoint, lock, scores
 from nanogpt.store.record import Record
 from nanogpt.store.run import RunFolder
@@ -91,8 +90,7 @@ class Run:
         require(steps_per_request is None or is_int(steps_per_request, 1), "steps_per_request must be 1 or more.")
         require(keep in (None, "local", "hub"), 'keep must be "local" or "hub".')
         require(on_metrics is None or callable(on_metrics), "on_metrics must be a function that takes a dict.")
-        from nanogpt.runner.foreground import train_in_foreground
-        from nanogpt.runner.monitor import Monitor
+        from nanogpt.runner.foreground import Monitor, train_in_foreground
 
         repo = self._repo_by_name() if all(is_free(key) and key != "hub" for key in overrides) else None
         request = TrainRequest(self.files, overrides, repo, until_step=until_step, more=more, keep=keep)

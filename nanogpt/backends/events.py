@@ -1,11 +1,14 @@
-"""What passes between the runner and a front end: events go out, and controls come in."""
+"""What passes between a front end and the runner: a request and controls go in, and events come out."""
 
 import math
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 
 from nanogpt import units
+from nanogpt.config.settings import Overrides
+from nanogpt.hub.choice import Side
 from nanogpt.io.text_files import Notify
 from nanogpt.store.live import Activity, SavePoint, State
 from nanogpt.store.record import Record
@@ -13,6 +16,21 @@ from nanogpt.store.run import RunFolder
 
 POLL_SECONDS = 0.25
 RETRY_WAITS = (2, 4, 8, 16, 30)  # seconds
+
+
+@dataclass(frozen=True)
+class TrainRequest:
+    run: RunFolder
+    overrides: Overrides = field(default_factory=dict)
+    default_hub: str | None = None  # for a run that has no repo yet
+    uploads: Sequence[Path] = ()
+    for_assistant: bool = False  # a new run's tables hold conversations
+    must_be_new: bool = False
+    until_step: int | None = None
+    more: int | str | None = None  # steps or time, for a finished run
+    keep: Side | None = None  # the copy that wins if the two have diverged
+    cap: float | None = None  # on the seconds that ZeroGPU is held
+    who: str = ""
 
 
 @dataclass

@@ -9,8 +9,7 @@ from typing import ClassVar
 from nanogpt.backends.events import Controls, Event, Waiting
 from nanogpt.config.settings import DeviceKind
 from nanogpt.io.text_files import Notify
-from nanogpt.plan.cost import Cost
-from nanogpt.plan.estimate import Machine
+from nanogpt.plan.estimate import Cost, Machine
 from nanogpt.store.live import Report
 from nanogpt.train import container, hardware
 from nanogpt.train.job import Job

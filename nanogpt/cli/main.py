@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from nanogpt import __version__
-from nanogpt.cli import data, evaluate, machine, models, runs, serve, space, train
+from nanogpt.cli import data, evaluate, machine, models, runs, space, train
 from nanogpt.errors import UserError, explain
 from nanogpt.io.terminal import hide_library_warnings, say
 
@@ -21,7 +21,7 @@ app = typer.Typer(
     rich_markup_mode="markdown",
 )
 _COMMANDS: dict[str, tuple[Callable[..., None], ...]] = {
-    "Train": (train.train, serve.serve, train.plan, train.status),
+    "Train": (train.train, space.serve, train.plan, train.status),
     "Runs": (runs.list_runs, runs.compare, runs.fork, runs.delete),
     "Use a model": (evaluate.evaluate, models.sample, models.chat, models.export),
     "Data": (data.data, data.prepare),

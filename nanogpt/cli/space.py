@@ -1,4 +1,4 @@
-"""`deploy` and `drive`."""
+"""`serve`, `deploy` and `drive`: the page on this machine, and on a Space."""
 
 import sys
 from typing import Annotated
@@ -10,6 +10,18 @@ from nanogpt.cli import options as o
 from nanogpt.errors import UserError
 from nanogpt.io.terminal import ProgressLine, say, show, suggest
 from nanogpt.units import parse_duration
+
+
+def serve(
+    host: Annotated[str, Option(envvar="GRADIO_SERVER_NAME", help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int | None, Option(min=1, max=65535, help="By default, the first free one from 7860.")] = None,
+) -> None:
+    """Serve the page, and train on this machine. Ctrl-C saves first."""
+    from nanogpt.web.page import Page
+
+    if host not in ("127.0.0.1", "localhost", "::1"):
+        say(f"The page has no login here: anyone who can reach {host} can train, upload and download.")
+    Page().serve(host, port)
 
 
 def deploy(

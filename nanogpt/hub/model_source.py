@@ -2,7 +2,8 @@
 
 import functools
 import re
-from collections.abc import Iterator
+import shutil
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,10 +20,10 @@ from nanogpt.errors import Unreachable, UserError
 from nanogpt.hub import catalog
 from nanogpt.hub.pull import with_withheld
 from nanogpt.hub.remote import inspect
-from nanogpt.model.adapter import BASE_FILES, Base, is_bare_adapter, read_adapter
+from nanogpt.model.adapter import BASE_FILES, BASE_FOLDER, Base, is_bare_adapter, read_adapter
 from nanogpt.model.folder import load_merged
 from nanogpt.model.spec import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Config
-from nanogpt.store import base_model, checkpoint, inventory
+from nanogpt.store import checkpoint, inventory
 from nanogpt.store.checkpoint import MANIFEST, RECORD, Checkpoint
 from nanogpt.store.run import RunFolder
 
@@ -60,9 +61,9 @@ class ModelSource:
     def pin(self, run: RunFolder, expected: Base | None = None) -> Base:
         with resolve(self.name, self.home) as source, self.folder() as folder:
             if is_bare_adapter(folder):
-                return base_model.keep(run, self.merged(folder).save_pretrained, expected)
+                return keep_base(run, self.merged(folder).save_pretrained, expected)
             if isinstance(source, Path):
-                return base_model.keep(run, functools.partial(base_model.link_files, folder), expected)
+                return keep_base(run, functools.partial(link_base, folder), expected)
             return Base(source, folder.name)
 
     def settings(self) -> Settings | None:
@@ -158,3 +159,24 @@ def resolve(name: str, home: Path | None) -> Iterator[Path | str]:
             yield newest.folder
     else:
         raise UserError(f"{name} is no run, no folder, and no Hub model of the form OWNER/NAME.")
+
+
+def keep_base(run: RunFolder, write: Callable[[Path], object], expected: Base | None = None) -> Base:
+    """Keep in the run the base that `write` puts into a folder: a local one, or else the Hub's that is `expected`."""
+    with checkpoint.scratch(run, "save") as staging:
+        write(staging)
+        base = expected if expected and not expected.is_kept else Base(BASE_FOLDER, inventory.digest_of(staging))
+        if expected and base != expected:
+            raise expected.missing()
+        shutil.rmtree(base.kept_in(run.folder), ignore_errors=True)
+        staging.rename(base.kept_in(run.folder))
+    return base
+
+
+def link_base(source: Path, target: Path) -> None:
+    """Without any symbolic links, of which a folder in the Hub's cache is made."""
+    for path in (path for pattern in BASE_FILES for path in source.glob(pattern)):
+        if path.suffix == ".json":  # these get edited in place, which a hard link would share
+            shutil.copyfile(path, target / path.name)
+        else:
+            checkpoint.link_files({path.name: path.resolve()}, target)

@@ -19,14 +19,14 @@ from nanogpt.data.source import HUB_PREFIX
 from nanogpt.data.tasks import Task, Text
 from nanogpt.data.tokenizer import Tokenizer
 from nanogpt.errors import Problem, Remedy
-from nanogpt.hub.model_source import ModelSource, resolve
+from nanogpt.hub.model_source import ModelSource, keep_base, link_base, resolve
 from nanogpt.hub.pull import complete
 from nanogpt.model import gpt
 from nanogpt.model.adapter import BASE_FILES, Base, is_bare_adapter
 from nanogpt.model.folder import load_model, read_config, spec_for_config
 from nanogpt.model.interface import LanguageModel
 from nanogpt.model.spec import WEIGHTS, Config, ModelSpec
-from nanogpt.store import base_model, checkpoint, inventory
+from nanogpt.store import checkpoint, inventory
 from nanogpt.store.checkpoint import MANIFEST, RECORD, Checkpoint
 from nanogpt.store.run import RunFolder
 
@@ -192,7 +192,7 @@ def fetch_base(run: RunFolder, current: Checkpoint, named: str | None) -> str | 
     folder = hf.download(base.name, base.revision, [*BASE_FILES, MANIFEST, RECORD])
     if not ((folder / MANIFEST).exists() and (folder / RECORD).exists()):
         return None
-    base_model.keep(run, functools.partial(base_model.link_files, folder), base)
+    keep_base(run, functools.partial(link_base, folder), base)
     return inventory.digest_of(base.kept_in(run.folder))
 
 

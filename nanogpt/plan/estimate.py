@@ -1,4 +1,4 @@
-"""What a run of given settings will take on a machine: steps, time, memory and storage."""
+"""What a run will take on a machine: steps, time, memory and storage, and the time of each chunk."""
 
 import math
 from dataclasses import dataclass
@@ -9,11 +9,17 @@ from nanogpt.config.settings import MAX_STEPS, DeviceKind, Settings
 from nanogpt.errors import Remedy, UserError
 from nanogpt.hub.repos import MAX_COMMITS
 from nanogpt.model.spec import spec_for
+from nanogpt.store.record import Record
 from nanogpt.train import estimates
+from nanogpt.train.estimates import CHUNK_SECONDS, closing_margin
 
 FREE_SECONDS = 300  # of GPU time in a free account's day, which a plan is set against
 MANY_PASSES = 4  # beyond about this many, repeating data teaches little
 LORA_RANK = 16
+MIN_STEPS = 10  # on the slider
+MAX_SECONDS = 120  # of steps in one chunk
+START_CAP = 300  # seconds of metered GPU time in one Start, unless the user has asked for more
+SLACK = 1.15  # steps may be this much slower than measured and still all fit
 
 
 @dataclass(frozen=True)
@@ -99,7 +105,7 @@ class Estimate:
         is_timed = steps == _steps_in_budget(settings, parameters, kind)
         in_steps = steps * estimates.step_seconds(settings, parameters, kind)
         seconds = (settings.budget or FREE_SECONDS) if is_timed else in_steps
-        chunks = math.ceil(seconds / estimates.CHUNK_SECONDS)
+        chunks = math.ceil(seconds / CHUNK_SECONDS)
         if not is_timed:
             compiles = estimates.repays_compiling(settings, parameters, kind, steps, None)
             seconds += compiles * estimates.OVERHEADS[kind].compile_seconds + chunks * (restoring + saving)
@@ -149,3 +155,31 @@ class Estimate:
             f"restore and {math.ceil(self.save_seconds):,} s to save",
             "Hub storage (modelled)": f"up to {units.size(self.hub_bytes)}",
         }
+
+
+@dataclass(frozen=True)
+class Cost:
+    """In seconds: measured if the run has trained, and estimated until then."""
+
+    step: float
+    startup: float  # before the first step
+    margin: float  # after the last, to validate and save
+
+    @classmethod
+    def of(cls, record: Record, kind: DeviceKind) -> "Cost":
+        step = record.pace.step if record.pace else estimates.step_seconds(record.settings, record.parameters, kind)
+        startup = estimates.STARTUP_SECONDS + estimates.base_seconds(record.settings, record.parameters, kind)
+        return cls(step, record.pace.opening if record.pace else startup, closing_margin(record, step))
+
+    def steps_in(self, seconds: float) -> int:
+        return max(1, round(seconds / self.step))
+
+    def seconds_for(self, steps: int) -> float:
+        return SLACK * (self.startup + steps * self.step) + self.margin
+
+
+def slider_range(cost: Cost) -> tuple[int, int]:
+    """The default number of steps in a chunk, and the maximum, rounded up to two digits."""
+    most = max(2 * MIN_STEPS, cost.steps_in(MAX_SECONDS))
+    unit = 10 ** max(1, len(str(most)) - 2)
+    return max(MIN_STEPS, cost.steps_in(CHUNK_SECONDS)), -(-most // unit) * unit

@@ -9,8 +9,7 @@ from nanogpt.config.presets import LENGTHS
 from nanogpt.config.settings import MAX_STEPS, DeviceKind, Settings
 from nanogpt.errors import UserError
 from nanogpt.plan.advice import MEMORISING
-from nanogpt.plan.cost import Cost
-from nanogpt.plan.estimate import total_steps
+from nanogpt.plan.estimate import Cost, total_steps
 from nanogpt.store.phase import Phase, Rate
 from nanogpt.store.record import Record
 from nanogpt.train import estimates

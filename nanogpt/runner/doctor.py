@@ -27,8 +27,7 @@ from nanogpt.data.tokenizer import byte_tokenizer
 from nanogpt.errors import UserError, explain
 from nanogpt.model.batch import Batch
 from nanogpt.model.folder import config_for, new_model
-from nanogpt.plan.cost import Cost
-from nanogpt.plan.estimate import FREE_SECONDS
+from nanogpt.plan.estimate import FREE_SECONDS, Cost
 from nanogpt.plan.plan import new_settings
 from nanogpt.runner.diagnosis import Diagnosis, TrialResult
 from nanogpt.store.live import Report, StatusFile

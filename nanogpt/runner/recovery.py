@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from nanogpt.backends.events import Waiting
+from nanogpt.backends.events import TrainRequest, Waiting
 from nanogpt.errors import Remedy, Unreachable, UserError
 from nanogpt.hub import mirror
 from nanogpt.hub.choice import Choice, Diverged, choose
@@ -16,7 +16,6 @@ from nanogpt.hub.pull import fetch_parts, pull, with_withheld
 from nanogpt.hub.remote import Remote, inspect
 from nanogpt.io.text_files import Notify
 from nanogpt.runner.overrides import reconcile
-from nanogpt.runner.request import TrainRequest
 from nanogpt.store import checkpoint, inventory, metrics, named_data, stages
 from nanogpt.store.checkpoint import ALL_FILES, MANIFEST, RECORD, Checkpoint, Damaged
 from nanogpt.store.record import FinishedModel, Record

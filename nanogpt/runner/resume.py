@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from nanogpt import units
 from nanogpt.backends import events
-from nanogpt.backends.events import Waiting
+from nanogpt.backends.events import TrainRequest, Waiting
 from nanogpt.backends.local import Backend
 from nanogpt.errors import Remedy, UserError
 from nanogpt.hub import last_start, mirror
@@ -21,7 +21,6 @@ from nanogpt.plan.phases import More, describe_more, with_more
 from nanogpt.runner import create
 from nanogpt.runner.overrides import reconcile
 from nanogpt.runner.recovery import Recovered, recover, through_an_outage
-from nanogpt.runner.request import TrainRequest
 from nanogpt.store import checkpoint, inventory, lock, metrics, named_data, stages
 from nanogpt.store.checkpoint import Checkpoint
 from nanogpt.store.live import SavePoint

@@ -8,17 +8,16 @@ from dataclasses import replace
 from typing import NoReturn
 
 from nanogpt.backends import events
-from nanogpt.backends.events import Controls, Ended, EndOfStart, Event, Notice, Saved, Waiting
+from nanogpt.backends.events import Controls, Ended, EndOfStart, Event, Notice, Saved, TrainRequest, Waiting
 from nanogpt.backends.local import Backend, Booking
 from nanogpt.errors import Unreachable, UserError, explain
 from nanogpt.export import card
 from nanogpt.hub.mirror import Mirror
 from nanogpt.io.files import atomic_write
 from nanogpt.io.text_files import Notify
-from nanogpt.plan.cost import START_CAP, Cost
+from nanogpt.plan.estimate import START_CAP, Cost
 from nanogpt.runner.prefetch import Prefetcher
 from nanogpt.runner.recovery import recover
-from nanogpt.runner.request import TrainRequest
 from nanogpt.runner.resume import open_run, remove_if_empty
 from nanogpt.store import checkpoint, lock, metrics
 from nanogpt.store.checkpoint import Checkpoint, Damaged

@@ -12,13 +12,12 @@ import pytest
 from typer.testing import CliRunner
 
 from nanogpt import Run
-from nanogpt.backends.events import Controls, Waiting
+from nanogpt.backends.events import Controls, TrainRequest, Waiting
 from nanogpt.backends.local import Backend
 from nanogpt.cli.main import app
 from nanogpt.io.terminal import ProgressLine
 from nanogpt.runner import foreground
-from nanogpt.runner.monitor import Monitor
-from nanogpt.runner.request import TrainRequest
+from nanogpt.runner.foreground import Monitor
 from nanogpt.store.live import Activity, Report
 from tests.models import TEMPLATE, llama, save_model
 from tests.runs import MICRO, flags, latest, trained, wait_until

@@ -14,9 +14,8 @@ from pathlib import Path
 import spaces
 
 import nanogpt.backends.zerogpu.unpatch  # noqa: F401  # first, as in app.py
-from nanogpt.backends.events import Controls
+from nanogpt.backends.events import Controls, TrainRequest
 from nanogpt.backends.zerogpu.backend import backend_for, run_in_worker
-from nanogpt.runner.request import TrainRequest
 from nanogpt.runner.training import train
 from nanogpt.store.run import RunFolder
 from nanogpt.train.trainer import Trainer

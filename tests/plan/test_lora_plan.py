@@ -8,8 +8,7 @@ import transformers
 from nanogpt.backends.zerogpu.backend import ZeroGPUBackend
 from nanogpt.errors import UserError
 from nanogpt.hub.pretrained import load_pretrained
-from nanogpt.plan.cost import Cost
-from nanogpt.plan.estimate import DoesNotFit
+from nanogpt.plan.estimate import Cost, DoesNotFit
 from nanogpt.runner import create
 from nanogpt.store.record import Record
 from tests.loopback.hub import refusal

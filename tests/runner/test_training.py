@@ -11,10 +11,9 @@ from safetensors.numpy import load_file
 from transformers import AutoModelForCausalLM
 
 from nanogpt.backends import events
-from nanogpt.backends.events import Controls, Saved
+from nanogpt.backends.events import Controls, Saved, TrainRequest
 from nanogpt.backends.local import Backend, run_job
 from nanogpt.backends.zerogpu.backend import ZeroGPUBackend
-from nanogpt.runner.request import TrainRequest
 from nanogpt.runner.training import train as training
 from nanogpt.store.run import RunFolder
 from tests.loopback.hub import Fault

@@ -16,7 +16,7 @@ WAITS = {  # every app that a test launches has these
     "nanogpt.web.state.SYNC_WAIT_SECONDS": SECONDS,
 }
 LIMITS = WAITS | {
-    "nanogpt.plan.cost.SLACK": 20,
+    "nanogpt.plan.estimate.SLACK": 20,
     "nanogpt.backends.zerogpu.quota.COMPILE_ALLOWANCE": SECONDS,
     "nanogpt.runner.training.START_CAP": 100 * SECONDS,
 }

@@ -8,8 +8,7 @@ from nanogpt.backends.events import EndOfStart
 from nanogpt.backends.zerogpu import quota as booking
 from nanogpt.backends.zerogpu.backend import ZeroGPUBackend
 from nanogpt.backends.zerogpu.quota import Action, Quota, SchedulerError, book
-from nanogpt.plan.cost import Cost, slider_range
-from nanogpt.plan.estimate import FREE_SECONDS
+from nanogpt.plan.estimate import FREE_SECONDS, Cost, slider_range
 from nanogpt.plan.plan import plan
 from nanogpt.store.record import descends
 

@@ -29,8 +29,7 @@ from nanogpt.backends.zerogpu.quota import (
 from nanogpt.backends.zerogpu.unpatch import prepare_fork, prepare_worker
 from nanogpt.io.hub_client import hub
 from nanogpt.io.text_files import Notify
-from nanogpt.plan.cost import Cost
-from nanogpt.plan.estimate import Machine
+from nanogpt.plan.estimate import Cost, Machine
 from nanogpt.store.live import Report
 from nanogpt.train import container
 from nanogpt.train.compiler import Stopped, is_compiler_running

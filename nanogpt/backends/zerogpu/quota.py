@@ -9,8 +9,7 @@ from nanogpt import units
 from nanogpt.backends.events import RETRY_WAITS, Ended, EndOfStart
 from nanogpt.backends.local import Booking
 from nanogpt.errors import explain
-from nanogpt.plan.cost import MAX_SECONDS, SLACK, Cost, slider_range
-from nanogpt.plan.estimate import FREE_SECONDS
+from nanogpt.plan.estimate import FREE_SECONDS, MAX_SECONDS, SLACK, Cost, slider_range
 
 COMPILE_ALLOWANCE = 90  # seconds added to a booking that may meet a cold cache
 FIRST_CLICK_BUDGET = 240.0  # a free day, less a margin: its last seconds cannot all be booked
