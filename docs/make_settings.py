@@ -4,8 +4,7 @@ import json
 from pathlib import Path
 
 from nanogpt import units
-from nanogpt.config.presets import PRESETS
-from nanogpt.config.settings import Settings, is_free
+from nanogpt.config.settings import PRESETS, Settings, is_free
 from nanogpt.plan.plan import new_settings
 from nanogpt.train.estimates import count_parameters
 

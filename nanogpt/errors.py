@@ -15,6 +15,8 @@ _IN_A_TERMINAL = {
     "token": "HF_TOKEN",
 }
 
+Notify = Callable[[str], None]  # takes a notice, which may be a `Problem`
+
 
 class Remedy:
     """What the user can do, as in `Remedy("Set $sheet to one of: $titles.", titles=titles)`.

@@ -9,7 +9,7 @@ from transformers import pipeline
 
 from nanogpt import Run, UserError
 from nanogpt.api.download import Download
-from nanogpt.config.sampling import Sampling
+from nanogpt.config.settings import Sampling
 from nanogpt.io.terminal import show
 from nanogpt.store import metrics
 from nanogpt.web import worker

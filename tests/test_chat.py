@@ -5,7 +5,7 @@ from transformers import pipeline
 
 from nanogpt import Run, UserError
 from nanogpt.api import open_model
-from nanogpt.config.sampling import Sampling
+from nanogpt.config.settings import Sampling
 from nanogpt.data.chat.prompts import with_plain_template
 from nanogpt.data.chat.template import ChatTemplate
 from nanogpt.data.tokenizer import byte_tokenizer

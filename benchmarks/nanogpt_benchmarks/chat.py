@@ -22,9 +22,8 @@ from nanogpt.data.readers.records import Message, conversations_in
 from nanogpt.data.split import validation_text
 from nanogpt.data.stream import training_pieces
 from nanogpt.data.tokenizer import Tokenizer
-from nanogpt.errors import UserError
+from nanogpt.errors import Notify, UserError
 from nanogpt.io.terminal import hide_library_warnings
-from nanogpt.io.text_files import Notify
 from nanogpt.model.batch import Batch
 from nanogpt.model.folder import load_model
 from nanogpt.model.hf import HFModel

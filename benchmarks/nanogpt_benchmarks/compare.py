@@ -21,8 +21,8 @@ from nanogpt.data.split import validation_text, validation_tokens
 from nanogpt.data.stream import Span, token_stream
 from nanogpt.data.tasks.text import rows_of
 from nanogpt.data.tokenizer import Tokenizer
+from nanogpt.errors import Notify
 from nanogpt.io.terminal import hide_library_warnings
-from nanogpt.io.text_files import Notify
 from nanogpt.runner.create import Draft
 from nanogpt.store.record import Execution, bits_per_byte
 from nanogpt.train import hardware

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from nanogpt.backends.local import Backend
 from nanogpt.config.settings import Overrides
-from nanogpt.io.text_files import Notify
+from nanogpt.errors import Notify
 from nanogpt.runner import create
 from nanogpt.runner.create import Draft
 from nanogpt.store import lock

@@ -16,8 +16,7 @@ import numpy as np
 from nanogpt.backends.local import Backend
 from nanogpt.config.files import parse_pairs
 from nanogpt.config.settings import Overrides, typed
-from nanogpt.errors import UserError
-from nanogpt.io.text_files import Notify
+from nanogpt.errors import Notify, UserError
 from nanogpt.model.spec import spec_for
 from nanogpt.plan.plan import new_settings
 from nanogpt.train import estimates, execution, hardware

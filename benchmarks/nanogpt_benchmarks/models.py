@@ -8,8 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nanogpt.config.presets import NANOGPT_RECIPE
-from nanogpt.config.settings import Settings
+from nanogpt.config.settings import NANOGPT_RECIPE, Settings
 from nanogpt.data.tokenizer import GPT2_SIZE
 from nanogpt.model.batch import Batch
 from nanogpt.model.folder import config_for, new_model

@@ -12,8 +12,7 @@ from nanogpt.config.settings import Overrides
 from nanogpt.data.corpus import Cursor
 from nanogpt.data.stream import token_stream
 from nanogpt.data.tokenizer import GPT2_SIZE, gpt2_tokenizer
-from nanogpt.errors import UserError
-from nanogpt.io.text_files import Notify
+from nanogpt.errors import Notify, UserError
 from nanogpt.model.spec import spec_for
 from nanogpt.train import execution as executions
 from nanogpt.train import hardware

@@ -10,9 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from nanogpt.api.values import History, Live
 from nanogpt.backends.events import Controls, Event, TrainRequest
-from nanogpt.config.sampling import Sampling
-from nanogpt.config.settings import REPO_ID, is_free, is_int, typed
-from nanogpt.data.source import HUB_PREFIX
+from nanogpt.config.settings import HUB_PREFIX, REPO_ID, Sampling, is_free, is_int, typed
 from nanogpt.errors import UserError, require
 from nanogpt.export import card
 from nanogpt.export.folder import export_folder, merged

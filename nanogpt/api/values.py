@@ -11,7 +11,6 @@ from nanogpt.data.first_rows import FirstRows, Question
 from nanogpt.data.readers import FORMATS, RECORD_FORMATS
 from nanogpt.data.readers.columns import ColumnNeeded
 from nanogpt.data.readers.excel import SheetNeeded
-from nanogpt.data.source import HUB_PREFIX
 from nanogpt.export.chart import line_chart
 from nanogpt.hub.catalog import Listing, Summary
 from nanogpt.runner.comparison import LIST_HEADER, Comparison, list_row
@@ -28,7 +27,7 @@ __all__ = ["Controls", "Ended", "Event", "HandOver", "Notice", "Saved"]
 __all__ += ["Activity", "HubStatus", "Record", "Status", "bits_per_byte", "line_chart"]
 __all__ += ["LIST_HEADER", "Comparison", "Deletion", "Listing", "OnlyOnHub", "Summary", "list_row"]
 __all__ += ["TITLES", "Accuracy", "Progress", "TaskScore", "score_table"]
-__all__ += ["FORMATS", "HUB_PREFIX", "RECORD_FORMATS", "ColumnNeeded", "FirstRows", "Question", "SheetNeeded"]
+__all__ += ["FORMATS", "RECORD_FORMATS", "ColumnNeeded", "FirstRows", "Question", "SheetNeeded"]
 
 RECENT_STEPS = 20
 _LOG_CHARACTERS = 6000

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from nanogpt import units
 from nanogpt.config.settings import Overrides
+from nanogpt.errors import Notify
 from nanogpt.hub.choice import Side
-from nanogpt.io.text_files import Notify
 from nanogpt.store.live import Activity, SavePoint, State
 from nanogpt.store.record import Record
 from nanogpt.store.run import RunFolder

@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from nanogpt.backends.events import Controls, Event, Waiting
 from nanogpt.config.settings import DeviceKind
-from nanogpt.io.text_files import Notify
+from nanogpt.errors import Notify
 from nanogpt.plan.estimate import Cost, Machine
 from nanogpt.store.live import Report
 from nanogpt.train import container, hardware

@@ -29,7 +29,7 @@ def sample(
     """Print a prompt and the model's continuation of it."""
     with ProgressLine(f"Loading {name}"):
         from nanogpt.api import open_model
-        from nanogpt.config.sampling import Sampling
+        from nanogpt.config.settings import Sampling
 
         sampling = Sampling(max_tokens, temperature, top_k, top_p, seed)
         model = open_model(name, best=best, device=device)
@@ -52,7 +52,7 @@ def chat(
     """Talk to a model: each line is a message, and Ctrl-D ends."""
     with ProgressLine(f"Loading {name}"):
         from nanogpt.api import open_model
-        from nanogpt.config.sampling import Sampling
+        from nanogpt.config.settings import Sampling
 
         sampling = Sampling(max_tokens, temperature, top_k, top_p, seed)
         model = open_model(name, best=best, device=device)

@@ -35,8 +35,7 @@ Seed = Annotated[int | None, Option(min=0, max=2**63 - 1, help="By default, a ne
 def gather(config: Path | None, pairs: list[str] | None, **flags: Any) -> dict[str, Any]:
     """The file, then --set, then the flags; a later one wins. A length replaces an earlier one of another kind."""
     from nanogpt.config.files import parse_pairs, read_settings
-    from nanogpt.config.presets import LENGTHS
-    from nanogpt.config.settings import typed
+    from nanogpt.config.settings import LENGTHS, typed
 
     overrides = read_settings(config) if config else {}
     later = parse_pairs(pairs or []) | {key: value for key, value in flags.items() if value is not None}

@@ -1,22 +1,25 @@
-"""Every setting of a run, documented where it is declared."""
+"""Every setting of a run, documented where it is declared, with the presets and the options of sampling."""
 
 import difflib
 import math
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 
-from nanogpt.errors import UserError
+from nanogpt.errors import UserError, require
 from nanogpt.units import parse_duration, ungrouped
 
 FINEWEB_EDU = "HuggingFaceFW/fineweb-edu:sample-10BT"
 SAMPLE = "sample"
 REPO_ID = r"[A-Za-z0-9][\w.-]{0,95}/[A-Za-z0-9_][\w.-]{0,95}"
+HUB_PREFIX = "hf://"  # marks a name as the Hub's even if a local path is spelled the same
 MAX_STEPS = 10**9
 MAX_SYSTEM_PROMPT = 20_000  # characters
 COLUMNS = ("text_column", "prompt_column", "response_column", "system_column", "sheet")  # where a table has its text
+LENGTHS = ("steps", "epochs", "budget")
 _MAX_NUMBER = 10**15  # of any setting, so that no product of settings overflows
 
 Seconds = Annotated[float, BeforeValidator(lambda v: parse_duration(v) if isinstance(v, str) else v)]
@@ -142,7 +145,7 @@ class Settings(BaseModel):
             (self.hub and not re.fullmatch(REPO_ID, self.hub), f"hub must be OWNER/NAME, not {self.hub!r}"),
             (
                 not re.fullmatch(r"auto|cpu|mps|(cuda|xpu)(:\d+)?", self.device),
-                f"device {self.device!r} is unknown; `nanogpt hardware` lists the choices",
+                f"device {self.device!r} is unknown; the choices are auto, cpu, cuda, cuda:N, mps and xpu",
             ),
             (
                 self.micro_batch and self.batch_size % self.micro_batch,
@@ -220,3 +223,48 @@ _ALIASES = {  # what other trainers call these, for the suggestion alone
     "learning_rate": "lr",
     "max_iters": "steps",
 }
+
+
+def _shape(depth: int, width: int, heads: int, context: int, vocab_size: int, batch: int) -> dict[str, Any]:
+    sizes = {"depth": depth, "width": width, "heads": heads, "context": context}
+    return sizes | {"vocab_size": vocab_size, "batch_size": batch}
+
+
+NANOGPT_RECIPE = {
+    "optimizer": "adamw",
+    "beta1": 0.9,
+    "beta2": 0.95,
+    "weight_decay": 0.1,
+    "schedule": "cosine",
+    "lr_floor": 0.1,
+}
+_GPT2 = NANOGPT_RECIPE | {"architecture": "gpt2"}
+
+PRESETS: dict[str, dict[str, Any]] = {  # each is a shape, with the batch and the length that suit it
+    "tiny": _shape(2, 128, 1, 256, 4096, 8) | {"steps": 2000},
+    "mini": _shape(4, 256, 4, 256, 8192, 64) | {"steps": 4000},
+    "small": _shape(6, 384, 6, 512, 8192, 128) | {"steps": 4000},
+    "medium": _shape(8, 512, 4, 1024, 16_384, 128) | {"steps": 9000},
+    "large": _shape(12, 768, 6, 2048, 32_768, 256) | {"steps": 5000},
+    "classic": _shape(4, 256, 4, 256, 50_304, 64) | _GPT2 | {"steps": 5000, "warmup_steps": 100},
+    "gpt2": _shape(12, 768, 12, 1024, 50_304, 512) | _GPT2 | {"steps": 19_073, "warmup_steps": 715, "lr": 6e-4},
+}
+SIZES = ("tiny", "mini", "small", "medium", "large")  # what a budget chooses among, smallest first
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How text is drawn from a model."""
+
+    max_tokens: int = 200
+    temperature: float = 0.8  # 0 is greedy
+    top_k: int = 0  # 0 keeps every token
+    top_p: float = 1.0
+    seed: int | None = 0  # None draws a new one for each text
+
+    def __post_init__(self) -> None:
+        are_counts = is_int(self.max_tokens, 0) and is_int(self.top_k, 0)
+        is_seed = self.seed is None or (is_int(self.seed, 0) and self.seed < 2**63)
+        require(are_counts, "max_tokens and top_k must be integers, 0 or more.")
+        require(self.temperature >= 0 and 0 <= self.top_p <= 1, "temperature must be 0 or more, and top_p from 0 to 1.")
+        require(is_seed, "seed must be an integer from 0 to 2**63 - 1.")

@@ -15,8 +15,7 @@ from nanogpt.data.tokenizer import (
     hf_tokenizer,
     trained_tokenizer,
 )
-from nanogpt.errors import Problem, Remedy, UserError
-from nanogpt.io.text_files import Notify
+from nanogpt.errors import Notify, Problem, Remedy, UserError
 
 BPE_TRAINING_BYTES = 100 * 10**6
 

@@ -16,8 +16,7 @@ from nanogpt.data.readers.messages import is_messages
 from nanogpt.data.readers.records import UNNAMED, Conversation, Message
 from nanogpt.data.resolve import read_files, zip_members
 from nanogpt.data.selection import for_training, split_by_name
-from nanogpt.errors import UserError
-from nanogpt.io.text_files import Notify
+from nanogpt.errors import Notify, UserError
 
 SHEET, TEXT = "sheet", "text_column"
 PROMPT, RESPONSE, SYSTEM = CHAT = ("prompt_column", "response_column", "system_column")

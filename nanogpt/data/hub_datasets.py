@@ -9,9 +9,10 @@ from typing import IO, Any
 from huggingface_hub import DatasetInfo, HfFileSystem
 from huggingface_hub.errors import RevisionNotFoundError
 
+from nanogpt.config.settings import HUB_PREFIX
 from nanogpt.data.readers import Piece, ReadOptions, contents_of
 from nanogpt.data.selection import SPLIT_WORDS
-from nanogpt.data.source import HUB_PREFIX, DataChanged, File, HubSplit, Source
+from nanogpt.data.source import DataChanged, File, HubSplit, Source
 from nanogpt.errors import Remedy, Unreachable, UserError
 from nanogpt.io.hub_client import hub, hub_errors
 from nanogpt.units import size

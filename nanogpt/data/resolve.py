@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from nanogpt.config.settings import REPO_ID, SAMPLE
+from nanogpt.config.settings import HUB_PREFIX, REPO_ID, SAMPLE
 from nanogpt.data import hub_datasets, selection
 from nanogpt.data.readers import FORMATS, Piece, ReadOptions, format_of, read
 from nanogpt.data.readers.columns import pieces_of
@@ -14,7 +14,7 @@ from nanogpt.data.readers.parquet import check_parquet_size, shard_in_place
 from nanogpt.data.readers.records import UNNAMED, ChatColumns
 from nanogpt.data.selection import find_splits, for_training
 from nanogpt.data.shards import SMALL_BYTES, Shard, TokenShard, write_shard
-from nanogpt.data.source import HUB_PREFIX, File, Source, digest
+from nanogpt.data.source import File, Source, digest
 from nanogpt.io.unpacking import unzipped
 
 _FEW_ROWS = 100  # fewer documents than this are cut into pieces, so that a validation share can be taken

@@ -13,8 +13,7 @@ from typing import NamedTuple
 from nanogpt.data.readers import DOCUMENT_FORMATS, FORMATS, RECORD_FORMATS, UNREAD_FORMATS, format_of
 from nanogpt.data.readers.records import TODAYS_RULES, Rules
 from nanogpt.data.tokenizer import FILES as TOKENIZER_FILES
-from nanogpt.errors import Problem, Remedy, UserError
-from nanogpt.io.text_files import Notify
+from nanogpt.errors import Notify, Problem, Remedy, UserError
 
 SPLIT_WORDS = {  # those of `datasets`
     "train": ("train", "training"),

@@ -13,7 +13,6 @@ from nanogpt.data.readers.records import ChatColumns, Layout
 from nanogpt.errors import Remedy, UserError
 
 RULES = 3  # stamped on each new source. Raise it when any input comes to give other tokens: see `earlier_rules`.
-HUB_PREFIX = "hf://"  # marks a name as a Hub dataset even if a local path is spelled the same
 
 
 class DataChanged(UserError):

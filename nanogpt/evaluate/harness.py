@@ -12,9 +12,9 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.api.task import ConfigurableTask
 from torch.nn.utils.rnn import pad_sequence
 
+from nanogpt.errors import Notify
 from nanogpt.evaluate.inference import Model
 from nanogpt.evaluate.tasks import Items
-from nanogpt.io.text_files import Notify
 from nanogpt.store.scores import TITLES, Accuracy
 from nanogpt.train.evaluation import evaluating
 

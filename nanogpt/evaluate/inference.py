@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
-from nanogpt.config.sampling import Sampling
+from nanogpt.config.settings import Sampling
 from nanogpt.data.chat.template import ChatTemplate, most_characters, within_reach
 from nanogpt.data.readers.records import Message
 from nanogpt.data.tasks.chat import Chat, chat_prompt

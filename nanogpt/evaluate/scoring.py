@@ -16,9 +16,8 @@ from nanogpt.data.resolve import resolve_source
 from nanogpt.data.shards import joined
 from nanogpt.data.tasks import Task, task_of
 from nanogpt.data.tokenizer import Tokenizer
-from nanogpt.errors import UserError
+from nanogpt.errors import Notify, UserError
 from nanogpt.hub.pretrained import Pretrained, load_pretrained
-from nanogpt.io.text_files import Notify
 from nanogpt.model.folder import load_model
 from nanogpt.model.interface import LanguageModel
 from nanogpt.store.checkpoint import Checkpoint

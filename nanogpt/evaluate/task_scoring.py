@@ -9,15 +9,13 @@ from typing import NamedTuple, Self
 from huggingface_hub import cached_assets_path
 from pydantic import ValidationError
 
-from nanogpt.config.settings import is_int
-from nanogpt.data.source import HUB_PREFIX
+from nanogpt.config.settings import HUB_PREFIX, is_int
 from nanogpt.data.tokenizer import GPT2_REPO
-from nanogpt.errors import UserError, require
+from nanogpt.errors import Notify, UserError, require
 from nanogpt.evaluate.inference import Model
 from nanogpt.evaluate.tasks import TASKS, Items, load_items, parse
 from nanogpt.hub import mirror
 from nanogpt.io.files import atomic_write
-from nanogpt.io.text_files import Notify
 from nanogpt.store import lock, scores
 from nanogpt.store.record import Record
 from nanogpt.store.run import RunFolder

@@ -16,9 +16,8 @@ from nanogpt.data.hub_datasets import load_dataset
 from nanogpt.data.readers import RECORD_FORMATS, ReadOptions, format_of, read_records
 from nanogpt.data.readers.columns import check_text, plain_name
 from nanogpt.data.readers.records import Located, Record
-from nanogpt.errors import Remedy, UserError
+from nanogpt.errors import Notify, Remedy, UserError
 from nanogpt.io.hub_client import hub_errors
-from nanogpt.io.text_files import Notify
 from nanogpt.store.scores import TITLES, TaskName
 
 

@@ -12,8 +12,7 @@ from typing import Any
 import yaml
 from huggingface_hub import metadata_load
 
-from nanogpt.config.settings import REPO_ID, Settings
-from nanogpt.data.source import HUB_PREFIX
+from nanogpt.config.settings import HUB_PREFIX, REPO_ID, Settings
 from nanogpt.data.tokenizer import CONFIG as TOKENIZER_CONFIG
 from nanogpt.data.tokenizer import Tokenizer, hf_tokenizer
 from nanogpt.errors import Unreachable, UserError

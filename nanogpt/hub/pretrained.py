@@ -12,10 +12,9 @@ import tokenizers
 import torch
 from safetensors import safe_open
 
-from nanogpt.config.settings import Settings
+from nanogpt.config.settings import HUB_PREFIX, Settings
 from nanogpt.data.chat.prompts import TURN_TOKENS
 from nanogpt.data.chat.template import ChatTemplate
-from nanogpt.data.source import HUB_PREFIX
 from nanogpt.data.tasks import Task, Text
 from nanogpt.data.tokenizer import Tokenizer
 from nanogpt.errors import Problem, Remedy

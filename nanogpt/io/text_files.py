@@ -3,18 +3,17 @@
 import codecs
 import io
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from charset_normalizer import from_bytes
 
-from nanogpt.errors import Problem, Remedy, UserError
+from nanogpt.errors import Notify, Problem, Remedy, UserError
 from nanogpt.io.unpacking import open_bytes
 
 _BLOCK = 2**20
 _OTHER_SCRIPT = re.compile(rb"[\xc0-\xff]{5}")  # no word in Windows-1252 has so many accented letters in a row
 
-Notify = Callable[[str], None]
 
 codecs.register_error("zero", lambda error: ("\0", error.end))
 

@@ -6,7 +6,7 @@ from collections.abc import Container, Iterator
 import torch
 from torch import Tensor
 
-from nanogpt.config.sampling import Sampling
+from nanogpt.config.settings import Sampling
 from nanogpt.model.interface import LanguageModel
 
 

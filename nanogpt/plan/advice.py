@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 
 from nanogpt import units
-from nanogpt.config.presets import LENGTHS
-from nanogpt.config.settings import Overrides
+from nanogpt.config.settings import LENGTHS, Overrides
 from nanogpt.data.source import Source
 from nanogpt.plan.estimate import MANY_PASSES
 from nanogpt.plan.plan import Plan

@@ -5,8 +5,7 @@ import re
 from typing import Any, NamedTuple, Self
 
 from nanogpt import units
-from nanogpt.config.presets import LENGTHS
-from nanogpt.config.settings import MAX_STEPS, DeviceKind, Settings
+from nanogpt.config.settings import LENGTHS, MAX_STEPS, DeviceKind, Settings
 from nanogpt.errors import UserError
 from nanogpt.plan.advice import MEMORISING
 from nanogpt.plan.estimate import Cost, total_steps

@@ -3,8 +3,7 @@
 import math
 from typing import TYPE_CHECKING, Any
 
-from nanogpt.config.presets import LENGTHS, PRESETS, SIZES
-from nanogpt.config.settings import DeviceKind, Overrides, Settings
+from nanogpt.config.settings import LENGTHS, PRESETS, SIZES, DeviceKind, Overrides, Settings
 from nanogpt.data.shards import BYTES_PER_TOKEN
 from nanogpt.data.tasks.task import Survey
 from nanogpt.errors import Remedy, UserError

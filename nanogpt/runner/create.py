@@ -8,18 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from nanogpt.backends.local import Backend
-from nanogpt.config.settings import COLUMNS, FINEWEB_EDU, Overrides, Settings, typed
+from nanogpt.config.settings import COLUMNS, FINEWEB_EDU, HUB_PREFIX, Overrides, Settings, typed
 from nanogpt.data.chat.template import Segment
 from nanogpt.data.corpus import Corpus
 from nanogpt.data.readers import ReadOptions
 from nanogpt.data.resolve import resolve_source, resolve_uploads, resolve_validation
-from nanogpt.data.source import HUB_PREFIX, Source
+from nanogpt.data.source import Source
 from nanogpt.data.split import DatasetStats, validation_text
 from nanogpt.data.tasks import task_of
 from nanogpt.data.tasks.task import Measure, Survey
-from nanogpt.errors import Remedy, UserError
+from nanogpt.errors import Notify, Remedy, UserError
 from nanogpt.hub.pretrained import Pretrained, load_pretrained
-from nanogpt.io.text_files import Notify
 from nanogpt.model.folder import config_for, new_model, write_config
 from nanogpt.plan.advice import advice_on
 from nanogpt.plan.estimate import Estimate

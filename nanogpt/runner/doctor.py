@@ -20,8 +20,7 @@ from nanogpt import units
 from nanogpt.backends.events import Controls, Ended, EndOfStart, Event, Waiting
 from nanogpt.backends.local import Backend
 from nanogpt.backends.zerogpu.quota import FREE_CALLS
-from nanogpt.config.sampling import Sampling
-from nanogpt.config.settings import DeviceKind, Overrides, Settings
+from nanogpt.config.settings import DeviceKind, Overrides, Sampling, Settings
 from nanogpt.data.tasks.text import rows_of, text_prompt
 from nanogpt.data.tokenizer import byte_tokenizer
 from nanogpt.errors import UserError, explain

@@ -1,10 +1,8 @@
 """What may change when a run resumes."""
 
-from nanogpt.config.presets import LENGTHS
-from nanogpt.config.settings import Overrides, is_free, typed
+from nanogpt.config.settings import HUB_PREFIX, LENGTHS, Overrides, is_free, typed
 from nanogpt.data.resolve import absolute, is_on_hub
 from nanogpt.data.restore import moved
-from nanogpt.data.source import HUB_PREFIX
 from nanogpt.errors import Remedy, UserError
 from nanogpt.plan.phases import with_length
 from nanogpt.store.record import Data, Record

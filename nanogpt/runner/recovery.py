@@ -9,12 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nanogpt.backends.events import TrainRequest, Waiting
-from nanogpt.errors import Remedy, Unreachable, UserError
+from nanogpt.errors import Notify, Remedy, Unreachable, UserError
 from nanogpt.hub import mirror
 from nanogpt.hub.choice import Choice, Diverged, choose
 from nanogpt.hub.pull import fetch_parts, pull, with_withheld
 from nanogpt.hub.remote import Remote, inspect
-from nanogpt.io.text_files import Notify
 from nanogpt.runner.overrides import reconcile
 from nanogpt.store import checkpoint, inventory, metrics, named_data, stages
 from nanogpt.store.checkpoint import ALL_FILES, MANIFEST, RECORD, Checkpoint, Damaged

@@ -10,13 +10,12 @@ from nanogpt import units
 from nanogpt.backends import events
 from nanogpt.backends.events import TrainRequest, Waiting
 from nanogpt.backends.local import Backend
-from nanogpt.errors import Remedy, UserError
+from nanogpt.errors import Notify, Remedy, UserError
 from nanogpt.hub import last_start, mirror
 from nanogpt.hub.choice import Choice, choose
 from nanogpt.hub.pretrained import fetch_base
 from nanogpt.hub.pull import complete
 from nanogpt.hub.remote import Remote, ensure_model_repo, inspect
-from nanogpt.io.text_files import Notify
 from nanogpt.plan.phases import More, describe_more, with_more
 from nanogpt.runner import create
 from nanogpt.runner.overrides import reconcile

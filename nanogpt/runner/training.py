@@ -10,11 +10,10 @@ from typing import NoReturn
 from nanogpt.backends import events
 from nanogpt.backends.events import Controls, Ended, EndOfStart, Event, Notice, Saved, TrainRequest, Waiting
 from nanogpt.backends.local import Backend, Booking
-from nanogpt.errors import Unreachable, UserError, explain
+from nanogpt.errors import Notify, Unreachable, UserError, explain
 from nanogpt.export import card
 from nanogpt.hub.mirror import Mirror
 from nanogpt.io.files import atomic_write
-from nanogpt.io.text_files import Notify
 from nanogpt.plan.estimate import START_CAP, Cost
 from nanogpt.runner.prefetch import Prefetcher
 from nanogpt.runner.recovery import recover

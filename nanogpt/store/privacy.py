@@ -4,9 +4,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from nanogpt.config.settings import COLUMNS, FINEWEB_EDU, REPO_ID, Settings
+from nanogpt.config.settings import COLUMNS, FINEWEB_EDU, HUB_PREFIX, REPO_ID, Settings
 from nanogpt.data.readers.records import ChatColumns
-from nanogpt.data.source import HUB_PREFIX, FrozenModel, Source
+from nanogpt.data.source import FrozenModel, Source
 from nanogpt.store import checkpoint, metrics, scores
 from nanogpt.store.checkpoint import Checkpoint
 from nanogpt.store.inventory import Files, named

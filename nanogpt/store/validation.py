@@ -13,9 +13,8 @@ from nanogpt.data.source import digest
 from nanogpt.data.split import DatasetStats, validation_text
 from nanogpt.data.tasks.task import Arrays
 from nanogpt.data.tokenizer import Tokenizer
-from nanogpt.errors import UserError
+from nanogpt.errors import Notify, UserError
 from nanogpt.io.files import atomic_write
-from nanogpt.io.text_files import Notify
 from nanogpt.store import named_data
 from nanogpt.store.checkpoint import Checkpoint
 from nanogpt.store.record import VALIDATION_FILE, Data, Record

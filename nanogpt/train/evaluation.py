@@ -7,8 +7,7 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from nanogpt.config.sampling import Sampling
-from nanogpt.config.settings import Precision
+from nanogpt.config.settings import Precision, Sampling
 from nanogpt.data.tasks.task import Prompt
 from nanogpt.model.batch import Batch
 from nanogpt.model.interface import LanguageModel

@@ -5,8 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from nanogpt.config.sampling import Sampling
-from nanogpt.config.settings import Settings
+from nanogpt.config.settings import Sampling, Settings
 from nanogpt.data.tasks.task import Arrays, Prompt, Task
 from nanogpt.errors import Remedy, UserError
 from nanogpt.store.metrics import IS_PUBLIC, Row

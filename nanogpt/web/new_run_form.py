@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from nanogpt.api import Run, is_run, local_runs
-from nanogpt.api.values import HUB_PREFIX, Question
+from nanogpt.api.values import Question
 from nanogpt.config.files import parse_pairs
-from nanogpt.config.settings import FINEWEB_EDU, REPO_ID, SAMPLE, Overrides, typed
+from nanogpt.config.settings import FINEWEB_EDU, HUB_PREFIX, REPO_ID, SAMPLE, Overrides, typed
 from nanogpt.errors import UserError
 from nanogpt.web.wording import LABELS
 

@@ -13,8 +13,7 @@ import gradio as gr
 from nanogpt import units
 from nanogpt.api import Run, list_runs, planning
 from nanogpt.api.values import FORMATS, RECORD_FORMATS, ColumnNeeded, FirstRows, Question, SheetNeeded
-from nanogpt.config.presets import PRESETS
-from nanogpt.config.settings import Overrides, Settings
+from nanogpt.config.settings import PRESETS, Overrides, Settings
 from nanogpt.errors import UserError
 from nanogpt.web import markup, worker
 from nanogpt.web import new_run_form as f

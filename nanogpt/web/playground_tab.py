@@ -15,7 +15,7 @@ from typing import Any
 import gradio as gr
 
 from nanogpt.api import Run
-from nanogpt.config.sampling import Sampling
+from nanogpt.config.settings import Sampling
 from nanogpt.errors import UserError
 from nanogpt.web import markup, worker
 from nanogpt.web.access import authorized_user, for_owner, is_space

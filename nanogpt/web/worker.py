@@ -20,7 +20,7 @@ from typing import Any
 from nanogpt.api import Run, first_rows
 from nanogpt.api.download import Download
 from nanogpt.api.values import Question
-from nanogpt.config.sampling import Sampling
+from nanogpt.config.settings import Sampling
 from nanogpt.errors import Problem, UserError, explain
 
 IDLE_SECONDS = 600  # after which a worker exits, and so frees its model

@@ -5,8 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nanogpt.config.files import parse_pairs, read_settings
-from nanogpt.config.presets import PRESETS
-from nanogpt.config.settings import typed
+from nanogpt.config.settings import PRESETS, typed
 from nanogpt.errors import UserError
 from nanogpt.plan.phases import More
 from nanogpt.plan.plan import new_settings

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from nanogpt import Run
-from nanogpt.config.presets import PRESETS
+from nanogpt.config.settings import PRESETS
 from nanogpt.model.folder import load_model
 from nanogpt.store import checkpoint
 from tests.models import llama, save_model

@@ -13,7 +13,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from nanogpt.api import Run
-from nanogpt.config.sampling import Sampling
+from nanogpt.config.settings import Sampling
 from nanogpt.data.chat.prompts import with_plain_template
 from nanogpt.data.chat.template import ChatTemplate
 from nanogpt.data.tasks.chat import chat_prompt

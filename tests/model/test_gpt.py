@@ -5,8 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from nanogpt.config.presets import PRESETS
-from nanogpt.config.sampling import Sampling
+from nanogpt.config.settings import PRESETS, Sampling
 from nanogpt.model import gpt, loss
 from nanogpt.model.folder import config_for
 from nanogpt.model.gpt import GPT, GPTConfig, initial_weights, norm

@@ -8,8 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from nanogpt.config.sampling import Sampling
-from nanogpt.config.settings import Settings
+from nanogpt.config.settings import Sampling, Settings
 from nanogpt.model.folder import config_for, load_model, new_model, write_config
 from nanogpt.model.sampling import generate
 from nanogpt.model.spec import FILES, SPECS, WEIGHTS

@@ -8,7 +8,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from nanogpt.backends.zerogpu.backend import ZeroGPUBackend
-from nanogpt.config.presets import PRESETS, SIZES
+from nanogpt.config.settings import PRESETS, SIZES
 from nanogpt.data.tasks.task import Measure
 from nanogpt.errors import UserError
 from nanogpt.hub.pretrained import Pretrained

@@ -2,7 +2,7 @@ import pytest
 from transformers import pipeline
 
 from nanogpt import Run, UserError
-from nanogpt.config.sampling import Sampling
+from nanogpt.config.settings import Sampling
 from nanogpt.web import worker
 from tests.models import TEMPLATE, llama, save_model
 from tests.runs import trained

@@ -27,8 +27,8 @@ from nanogpt.backends.zerogpu.quota import (
     waste_warning,
 )
 from nanogpt.backends.zerogpu.unpatch import prepare_fork, prepare_worker
+from nanogpt.errors import Notify
 from nanogpt.io.hub_client import hub
-from nanogpt.io.text_files import Notify
 from nanogpt.plan.estimate import Cost, Machine
 from nanogpt.store.live import Report
 from nanogpt.train import container

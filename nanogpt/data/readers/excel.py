@@ -13,8 +13,7 @@ from typing import Any
 from nanogpt.data.readers.columns import LOOK_AHEAD, plain_name
 from nanogpt.data.readers.delimited import check_header, column_names, is_header, wanted_names
 from nanogpt.data.readers.records import Located, ReadOptions
-from nanogpt.errors import Problem, Remedy, UserError
-from nanogpt.io.text_files import Notify
+from nanogpt.errors import Notify, Problem, Remedy, UserError
 from nanogpt.io.unpacking import check_repeats, check_zip
 
 Row = tuple[int, dict[int, str]]  # its number, and its cells that have a value, by their column's number

@@ -28,8 +28,7 @@ from nanogpt.data.split import MAX_VALIDATION_TOKENS, ChatStats, ValidationRows,
 from nanogpt.data.stream import Span, chat_stream
 from nanogpt.data.tasks.task import Arrays, Measure, Prompt, Survey, Task
 from nanogpt.data.tokenizer import Tokenizer, Tokens
-from nanogpt.errors import Remedy, UserError
-from nanogpt.io.text_files import Notify
+from nanogpt.errors import Notify, Remedy, UserError
 
 _SHOWN_CHARACTERS = 300  # of a sample's question
 

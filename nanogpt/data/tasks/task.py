@@ -16,7 +16,7 @@ from nanogpt.data.source import RULES, Source
 from nanogpt.data.split import DatasetStats
 from nanogpt.data.stream import Span
 from nanogpt.data.tokenizer import Tokenizer, Tokens
-from nanogpt.io.text_files import Notify
+from nanogpt.errors import Notify
 
 Arrays = dict[str, np.ndarray]  # the contents of a run's validation file
 

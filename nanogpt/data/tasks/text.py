@@ -16,8 +16,7 @@ from nanogpt.data.split import validation_tokens
 from nanogpt.data.stream import Span, measured_tokens, token_stream
 from nanogpt.data.tasks.task import Arrays, Measure, Prompt, Survey, Task
 from nanogpt.data.tokenizer import Tokenizer, Tokens
-from nanogpt.errors import Remedy, UserError
-from nanogpt.io.text_files import Notify
+from nanogpt.errors import Notify, Remedy, UserError
 
 
 class TextSurvey(Survey):
