@@ -1,15 +1,14 @@
 """A run, or one of its models, as one file."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+import zipfile
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from nanogpt.api.run import Run
 from nanogpt.errors import UserError
 from nanogpt.export import card, gguf
-from nanogpt.export.folder import parts_of, zipped
 from nanogpt.store import checkpoint
 from nanogpt.store.record import Record, bits_per_byte
 
@@ -42,7 +41,7 @@ def why_not_gguf(run: Run) -> str | None:
 
 
 class Download:
-    """One process can `write` its files, and another send their `content`."""
+    """One process can `write` it, and another send it."""
 
     def __init__(self, run: Run, kind: str, key: str) -> None:
         if kind not in _FILE_NAMES:
@@ -56,26 +55,27 @@ class Download:
         self.stem = run.name if self.key == LATEST else f"{run.name}-{self.key}"
         self.file_name = _FILE_NAMES[kind].format(self.stem)
 
-    @contextmanager
-    def scratch(self) -> Iterator[Path]:
-        """A place to write to, on the run's disk. It is removed afterwards, and not by a Start meanwhile."""
-        with checkpoint.scratch(self.run.files, "snapshot") as folder:
-            yield folder / (self.stem if self.kind in ("model", "run") else f"{self.stem}-{self.kind}")
+    def scratch(self) -> AbstractContextManager[Path]:
+        """A folder to write to, on the run's disk. It is removed afterwards, and not by a Start meanwhile."""
+        return checkpoint.scratch(self.run.files, "snapshot")
 
-    def write(self, out: Path) -> None:
+    def write(self, folder: Path) -> None:
+        """Makes `file_name` in `folder`."""
+        out = folder / (self.stem if self.kind in ("model", "run") else f"{self.stem}-{self.kind}")
         if self.kind == "run":
             with self.run.whole() as files:
                 checkpoint.link_files(files, out)
         elif self.kind == "model":
             self.run.export(out, **self._which)
+        elif self.kind == "gguf":
+            self.run.export(folder / self.file_name, format="gguf", **self._which)
+            return
         else:
-            quantize: Any = "f32" if self.kind == "gguf" else self.kind
-            self.run.export(out / f"{self.stem}.gguf", format="gguf", quantize=quantize, **self._which)
-
-    def content(self, out: Path) -> Iterator[bytes]:
-        if self.kind == "gguf":
-            return parts_of(out / self.file_name)
-        return zipped((str(file.relative_to(out.parent)), file) for file in sorted(out.rglob("*")) if file.is_file())
+            self.run.export(out / f"{self.stem}.gguf", format="gguf", quantize=cast(Any, self.kind), **self._which)
+        with zipfile.ZipFile(folder / self.file_name, "w") as archive:  # not compressed: weights barely shrink
+            for file in sorted(filter(Path.is_file, out.rglob("*"))):
+                archive.write(file, file.relative_to(folder))
+                file.unlink()
 
     def python(self) -> tuple[str, str]:
         """Which `transformers` the unzipped model needs, and lines that generate with it."""

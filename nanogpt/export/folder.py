@@ -1,9 +1,7 @@
-"""Exports a model as a `transformers` folder that gives the same logits, and streams files as a zip archive."""
+"""Exports a model as a `transformers` folder that gives the same logits."""
 
-import io
 import shutil
-import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -98,34 +96,3 @@ def _refusal(reason: str) -> UserError:
         f"This model was not exported: {reason}. The run is untouched, and nanogpt can still sample from it. "
         "If you changed the model's code, only a model that equals its transformers class can be exported."
     )
-
-
-class _Pipe(io.RawIOBase):
-    def __init__(self) -> None:
-        self.buffer = bytearray()
-
-    def write(self, data: bytes) -> int:  # type: ignore[override]
-        self.buffer += data
-        return len(data)
-
-    def take(self) -> bytes:
-        taken, self.buffer = bytes(self.buffer), bytearray()
-        return taken
-
-
-def zipped(files: Iterable[tuple[str, Path]]) -> Iterator[bytes]:
-    """A zip archive of files by name, made as it is read, so that a download needs no copy on disk."""
-    pipe = _Pipe()
-    with zipfile.ZipFile(pipe, "w") as archive:
-        for name, path in files:
-            with archive.open(zipfile.ZipInfo.from_file(path, name), "w") as member:
-                for part in parts_of(path):
-                    member.write(part)
-                    yield pipe.take()
-    yield pipe.take()
-
-
-def parts_of(path: Path) -> Iterator[bytes]:
-    with path.open("rb") as file:
-        while part := file.read(2**20):
-            yield part

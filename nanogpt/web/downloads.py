@@ -3,17 +3,16 @@
 The tab exports first and gives the link afterwards, because a Space's proxy cuts a silent request.
 """
 
-import itertools
 import secrets
 import time
 import weakref
-from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from functools import partial
 
 import gradio as gr
+from starlette.background import BackgroundTask
 from starlette.requests import Request
-from starlette.responses import PlainTextResponse, Response, StreamingResponse
+from starlette.responses import FileResponse, PlainTextResponse, Response
 
 from nanogpt import units
 from nanogpt.api import Run
@@ -26,6 +25,7 @@ from nanogpt.web.state import AppState
 from nanogpt.web.wording import NO_MODEL, worded
 
 MAX_SECONDS = 900  # for an export, which checks the model's logits
+_NOT_CACHED = {"Cache-Control": "no-store"}
 _KINDS = {
     "model": "A folder for transformers",
     "q8_0": "GGUF q8_0 for Ollama and llama.cpp, the smallest",
@@ -36,20 +36,14 @@ _KINDS = {
 
 
 class Export(worker.Background):
-    """Its files stay on the disk until neither the page nor a reply holds it."""
+    """Its file stays on the disk until neither the page nor a reply holds it."""
 
     def __init__(self, download: Download) -> None:
         self.download, self.id, self.began = download, secrets.token_hex(8), time.monotonic()
         kept = ExitStack()
         weakref.finalize(self, kept.close)
-        self.folder = kept.enter_context(download.scratch())
-        super().__init__(partial(worker.export, download, self.folder), MAX_SECONDS)
-
-    def content(self) -> Iterator[bytes]:
-        self.join()
-        if self.error:
-            raise UserError(self.error)
-        yield from self.download.content(self.folder)
+        self.file = kept.enter_context(download.scratch()) / download.file_name
+        super().__init__(partial(worker.export, download, self.file.parent), MAX_SECONDS)
 
 
 class Downloads:
@@ -110,12 +104,13 @@ class Downloads:
         try:
             if export is None or export.id != query.get("export"):
                 export = Export(Download(Run(path["run"]), path["kind"], query.get("weights", LATEST)))
-            first = next(content := export.content())  # any error comes before the reply has begun
+            export.join()
+            if export.error:
+                raise UserError(export.error)
         except (UserError, OSError) as error:
             return PlainTextResponse(worded(error), 404)
-        name = export.download.file_name
-        headers = {"Content-Disposition": f'attachment; filename="{name}"', "Cache-Control": "no-store"}
-        return StreamingResponse(itertools.chain([first], content), 200, headers, "application/octet-stream")
+        held = BackgroundTask(export.join)  # so that the file stays until it is sent
+        return FileResponse(export.file, filename=export.file.name, headers=_NOT_CACHED, background=held)
 
 
 def _choice(weights: Weights) -> tuple[str, str]:
@@ -144,7 +139,7 @@ def _outcome(run: Run, export: Export) -> str:
         return ""
     if export.error:
         return markup.error(export.error)
-    size = units.size(sum(file.stat().st_size for file in export.folder.rglob("*") if file.is_file()))
+    size = units.size(export.file.stat().st_size)
     address = f"download/{run.name}/{made.kind}?weights={made.key}&export={export.id}"
     link = markup.link(f"Download {made.file_name} ({size})", address, is_download=True)
     older = markup.warning("The run has trained since you pressed Export. Press it again for the newer model.")
