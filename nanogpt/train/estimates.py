@@ -9,31 +9,14 @@ from nanogpt.config.settings import DeviceKind, Settings
 from nanogpt.model.spec import spec_for
 from nanogpt.store.record import Record
 
-
-class Card(NamedTuple):
-    """A roofline model. The rates are assumed, not measured: 85% of the bandwidth and 70% of the bf16 peak."""
-
-    name: str
-    bytes_per_second: float
-    flops: float
-
-    def kernel_seconds(self, traffic: float, flops: float) -> float:
-        return max(traffic / self.bytes_per_second, flops / self.flops, _LAUNCH_SECONDS)
-
-
-CARDS = {
-    "sm_120": Card("half an RTX PRO 6000", 0.85 * 0.8e12, 0.7 * 240e12),
-    "sm_90": Card("an H200 slice", 0.85 * 2.4e12, 0.7 * 450e12),
-}
-ZEROGPU_CARD = CARDS["sm_120"]
-ZEROGPU_MEMORY = 48 * 10**9  # of that card, the smaller of the two
+# ZeroGPU's smaller card, half an RTX PRO 6000. Its rates are assumed: 85% of the bandwidth and 70% of the bf16 peak.
+ZEROGPU_BYTES_PER_SECOND, ZEROGPU_FLOPS, ZEROGPU_MEMORY = 0.85 * 0.8e12, 0.7 * 240e12, 48 * 10**9
 CPU_FLOPS = 1e11
 DISK_BYTES_PER_SECOND = 200e6
 STARTUP_SECONDS = 2.0  # of a chunk, before it has read any weights
 CHUNK_SECONDS = 60  # of steps, unless the user sets their number
 BUDGET_AIM = 0.96  # the share of a budget that is planned for; the rest is for steps that turn out slower
 _SPARE_SECONDS = 1.0  # for a chunk's reply, and for the scheduler's rounding of a booking
-_LAUNCH_SECONDS = 3e-6
 _CPU_ACTIVATION_BYTES = 2**29
 _CPU_TOKENS = 2048  # larger micro-batches fall out of the cache
 
@@ -89,7 +72,7 @@ def roofline_seconds(s: Settings, parameters: int) -> float:
     if spec.has_memory:
         per_token += (30 + 60 * bool(s.ngram_rows)) * s.width + 4 * s.context
     traffic = s.tokens_per_step * per_token + 100 * (trained_parameters(s, parameters) - _table_parameters(s))
-    return step_flops(s, parameters) / ZEROGPU_CARD.flops + traffic / ZEROGPU_CARD.bytes_per_second
+    return step_flops(s, parameters) / ZEROGPU_FLOPS + traffic / ZEROGPU_BYTES_PER_SECOND
 
 
 def step_seconds(s: Settings, parameters: int, kind: DeviceKind) -> float:

@@ -5,7 +5,7 @@ Torch's kernels, its allocator, Inductor, Triton and ptxas are real. No kernel r
 
 import json
 import random
-from collections import Counter
+from collections import Counter, namedtuple
 
 import pytest
 import torch
@@ -19,6 +19,12 @@ from nanogpt.train import estimates
 from tests.cuda.dry_run import dry_run
 from tests.models import TEMPLATE, llama, save_model
 
+Card = namedtuple("Card", "name bytes_per_second flops")  # a roofline model
+CARDS = {
+    "sm_120": Card("half an RTX PRO 6000", estimates.ZEROGPU_BYTES_PER_SECOND, estimates.ZEROGPU_FLOPS),
+    "sm_90": Card("an H200 slice", 0.85 * 2.4e12, 0.7 * 450e12),
+}
+LAUNCH_SECONDS = 3e-6
 NGRAM_ROWS = new_settings({"preset": "small", "architecture": "ngram"}).ngram_rows  # as on plenty of data
 CASES = {
     "small": ("sm_120", {"preset": "small"}),  # the first click
@@ -72,7 +78,7 @@ def conversations(path):
 
 
 def modelled_seconds(operations, card):
-    return sum(card.kernel_seconds(size, flops) for _, size, flops in operations)
+    return sum(max(size / card.bytes_per_second, flops / card.flops, LAUNCH_SECONDS) for _, size, flops in operations)
 
 
 def summary(name, card, cold, warm):
@@ -112,7 +118,7 @@ def test_a_start_trains_compiled_from_a_cold_cache_and_a_warm_one(name, tmp_path
     assert not found.hub_calls_in_workers
 
     cold, warm = found.workers
-    card = estimates.CARDS[arch]
+    card = CARDS[arch]
     record_property("summary", summary(name, card, cold, warm))
     frames = 1 if is_chat else 2  # one block, and the loss unless its size varies with the labels
     frames += 2 * (name == "ngram")  # before the blocks, and after them
@@ -147,7 +153,7 @@ def test_out_of_memory_on_the_card_halves_the_micro_batch(tmp_path, record_prope
     record = checkpoint.latest(RunFolder(found.folder)).record
     assert record.step == 6, found.log
     assert record.execution.micro_batch < record.settings.batch_size
-    record_property("summary", summary("small, eager", estimates.CARDS["sm_120"], *found.workers))
+    record_property("summary", summary("small, eager", CARDS["sm_120"], *found.workers))
 
 
 def test_a_cuda_call_in_the_parent_is_fatal_to_the_worker(tmp_path):
