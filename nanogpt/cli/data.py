@@ -51,12 +51,12 @@ def prepare(
 ) -> None:
     """Tokenise a source once, with the tokenizer that a run of these settings would have."""
     with ProgressLine("Loading PyTorch"):
-        from nanogpt.data.choice import choose_tokenizer
         from nanogpt.data.corpus import Corpus
         from nanogpt.data.readers import ReadOptions
         from nanogpt.data.resolve import resolve_source
         from nanogpt.data.split import DatasetStats
         from nanogpt.data.stream import write_tokens
+        from nanogpt.data.tasks.task import choose_tokenizer
         from nanogpt.export.folder import new_folder
         from nanogpt.plan.plan import new_settings
 

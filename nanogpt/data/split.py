@@ -17,7 +17,7 @@ from nanogpt.data.chat.template import ChatTemplate
 from nanogpt.data.corpus import WINDOW_BLOCKS, Corpus, ShardBlock, T, band_blocks, bands, shuffled
 from nanogpt.data.readers import Piece
 from nanogpt.data.readers.records import LONG_CONVERSATION, conversations_in
-from nanogpt.data.shards import size_of
+from nanogpt.data.shards import joined, size_of
 from nanogpt.data.source import Source
 from nanogpt.data.stream import Span, measured_tokens, tokenize, without
 from nanogpt.data.tokenizer import LONGEST_PIECE, Tokenizer, Tokens
@@ -28,6 +28,8 @@ _MAX_VALIDATION_BYTES = 800_000  # about that many tokens
 _OVERSHOOT = 4  # holding out whole documents may exceed the validation share by this factor
 _OUTSIZED_BYTES, _OUTSIZED_RATIO = 16_000, 20  # a conversation is outsized past both; the ratio is to the median
 _COUNTED_BLOCKS = 64  # a corpus up to this size has its tokens counted, a larger one estimated
+_COMPARED_BYTES = 100 * 10**6  # of training text on this disk
+_COMPARED_LENGTH = 4096  # of a document, so that one which spans blocks is known by its start
 
 MEASURED = 5000  # conversations, at most
 _MEASURED_CHARACTERS = 4 * 10**6
@@ -245,3 +247,23 @@ def validation_tokens(pieces: Iterable[Piece], tokenizer: Tokenizer) -> tuple[To
         raise UserError("The validation data has no text in it.")
     stream = np.concatenate([tokenizer.separator[-1:], *(tokens for tokens, _ in parts)])
     return stream[: MAX_VALIDATION_TOKENS + 1], size / (len(stream) - 1)
+
+
+def overlap(stats: DatasetStats, held_out: Sequence[Span], validation: Iterable[Piece]) -> Iterator[str]:
+    """A notice, if documents to validate on are trained on too."""
+    documents = list(_starts(validation))
+    unseen, is_streamed = set(documents), stats.corpus.source.hub and not stats.corpus.copy
+    blocks = stats.training_blocks(held_out, _COMPARED_BYTES)
+    for pieces in itertools.islice(blocks, len(stats.sample) if is_streamed else None):
+        unseen.difference_update(_starts(pieces))
+    if shared := sum(document not in unseen for document in documents):
+        yield (
+            f"At least {shared:,} of {len(documents):,} validation documents are in the training data too, "
+            "so the validation loss will look better than it is. Remove the duplicates."
+        )
+
+
+def _starts(pieces: Iterable[Piece]) -> Iterator[str | bytes]:
+    for content, _ in joined(pieces):
+        start = content[:_COMPARED_LENGTH]
+        yield start if isinstance(start, str) else start.astype("<u4").tobytes()

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, Self
 from nanogpt import units
 from nanogpt.config.settings import LENGTHS, MAX_STEPS, DeviceKind, Settings
 from nanogpt.errors import UserError
-from nanogpt.plan.advice import MEMORISING
 from nanogpt.plan.estimate import Cost, total_steps
+from nanogpt.plan.plan import MEMORISING
 from nanogpt.store.phase import Phase, Rate
 from nanogpt.store.record import Record
 from nanogpt.train import estimates

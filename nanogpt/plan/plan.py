@@ -5,6 +5,7 @@ measurements behind the numbers. To ask for a value that would have been chosen 
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,7 +13,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from nanogpt import units
-from nanogpt.config.settings import DeviceKind, Overrides, Settings, checked, typed
+from nanogpt.config.settings import LENGTHS, DeviceKind, Overrides, Settings, checked, typed
+from nanogpt.data.source import Source
 from nanogpt.data.tasks.task import Measure, Survey
 from nanogpt.data.tokenizer import GPT2_SIZE
 from nanogpt.errors import Remedy, UserError
@@ -35,6 +37,11 @@ ROWS_PER_TOKEN, MOST_TABLE_PARAMETERS = 32, 2**25  # every chunk restores and sa
 BUDGET_MARGIN, OPEN_ENDED_MARGIN = 2, 10  # how many times its estimated steps such a run may come to take
 CURVE_POINTS, MIN_EVAL_EVERY = 20, 5
 SAVING_SECONDS, SAVING_SHARE = 5, 0.1  # setting best weights aside may take the greater, in the whole run
+LITTLE_DATA = 10**6  # tokens
+MEMORISING = (
+    "N-gram tables memorise text in one pass, so a second pass will make this model worse. "
+    "The weights that validate best are kept."
+)
 
 Decided = dict[str, Any]
 
@@ -216,4 +223,38 @@ def _check_enough(s: Settings, tokens: int, size: int) -> None:
         raise UserError(
             f"There is too little text: {tokens:,} tokens after validation is set aside, and a step takes {needed:,}.",
             Remedy("Give at least $size, or lower $batch_size or $context.", size=enough),
+        )
+
+
+def advice_on(plan: Plan, asked: Overrides, source: Source) -> Iterator[str]:
+    """What the user should know about a plan before time is spent on it."""
+    s, passes, tokens = plan.settings, plan.estimate.passes or 0, plan.data_tokens or 0
+    has_examples = bool(plan.measure and plan.measure.examples)
+    if asked.get("vocab_size", s.vocab_size) != s.vocab_size:
+        yield f"The tokenizer has {s.vocab_size:,} tokens, so that is the vocabulary's size."
+    is_by_design = has_examples and not asked.keys() & LENGTHS  # a sheet is meant to be learnt by heart
+    if passes > MANY_PASSES and not is_by_design:
+        yield (
+            f"This plan repeats the data about {passes:,.0f} times, so the model will start to memorise it. "
+            "The weights that validate best are kept; more text or a shorter run would do better."
+        )
+    if s.budget and s.epochs and "epochs" not in asked:
+        yield (
+            f"The run should end after {s.epochs:g} passes over the data, with some of its budget unspent, "
+            "because more would teach it little. It can be trained more afterwards."
+        )
+    if not (s.init_from or source.is_sample) and tokens < LITTLE_DATA:
+        example = "HuggingFaceTB/SmolLM2-135M" + ("-Instruct" if has_examples else "")
+        yield (
+            f"{units.count(tokens)} tokens are few for a model from scratch: it will learn how the text looks, not "
+            f"what it means. Fine-tuning a pretrained model, such as {example}, does far better."
+        )
+    if passes > 1 and s.ngram_rows and s.ngram_lr:
+        yield MEMORISING
+    elif s.ngram_lr == 0 and asked.get("ngram_lr") is None:
+        yield "The n-gram tables are not trained, because this run may repeat its data and they would memorise it."
+    elif s.ngram_rows == 0 and asked.get("ngram_rows") is None and not s.init_from:
+        yield (
+            "This model has no n-gram tables, because the run may repeat its data and they would memorise it. "
+            "It still copies from its context."
         )

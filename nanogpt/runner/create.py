@@ -20,10 +20,9 @@ from nanogpt.data.tasks.task import Measure, Survey
 from nanogpt.errors import Notify, Remedy, UserError
 from nanogpt.hub.pretrained import Pretrained, load_pretrained
 from nanogpt.model.folder import config_for, new_model, write_config
-from nanogpt.plan.advice import advice_on
 from nanogpt.plan.estimate import Estimate
 from nanogpt.plan.phases import first_phase
-from nanogpt.plan.plan import Plan, plan
+from nanogpt.plan.plan import Plan, advice_on, plan
 from nanogpt.store import checkpoint
 from nanogpt.store.checkpoint import Checkpoint
 from nanogpt.store.record import PRIVATE, Data, Record

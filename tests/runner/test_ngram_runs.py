@@ -14,8 +14,7 @@ from nanogpt import Run, UserError
 from nanogpt.data.source import digest
 from nanogpt.model import modeling_ngram
 from nanogpt.model.folder import load_model
-from nanogpt.plan.advice import MEMORISING
-from nanogpt.plan.plan import new_settings
+from nanogpt.plan.plan import MEMORISING, new_settings
 from nanogpt.train.estimates import checkpoint_bytes, count_parameters
 from tests.export.test_card import the_cards_lines
 from tests.runner.test_chat_runs import file_of, sums

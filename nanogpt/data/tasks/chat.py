@@ -8,7 +8,6 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 import numpy as np
 
 from nanogpt.config.settings import Settings
-from nanogpt.data import advice
 from nanogpt.data.chat.packing import Fitter, pack
 from nanogpt.data.chat.prompts import (
     TURN_TOKENS,
@@ -24,7 +23,7 @@ from nanogpt.data.description import chat_preview
 from nanogpt.data.earlier_rules import stored_template
 from nanogpt.data.readers import Piece
 from nanogpt.data.readers.records import Conversation, Message, conversations_in
-from nanogpt.data.split import MAX_VALIDATION_TOKENS, ChatStats, ValidationRows, validation_rows
+from nanogpt.data.split import MAX_VALIDATION_TOKENS, ChatStats, ValidationRows, overlap, validation_rows
 from nanogpt.data.stream import Span, chat_stream
 from nanogpt.data.tasks.task import Arrays, Measure, Prompt, Survey, Task
 from nanogpt.data.tokenizer import Tokenizer, Tokens
@@ -74,7 +73,7 @@ class ChatSurvey(Survey):
 
     def notices(self, measure: Measure, settings: Settings, text: list[Piece], bytes_per_token: float) -> Iterator[str]:
         if self.validation_rows == self.held_out:
-            yield from advice.overlap(self.stats, self.held_out, text)
+            yield from overlap(self.stats, self.held_out, text)
         if self._drawn:
             yield self._drawn.notice
 

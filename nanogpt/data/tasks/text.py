@@ -1,22 +1,28 @@
 """Running text: every token is a label, and rows are cut from one stream of documents."""
 
 import functools
+import re
+from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Sequence
 
 import numpy as np
 
 from nanogpt.config.settings import Settings
-from nanogpt.data import advice
 from nanogpt.data.chat.packing import IGNORED
 from nanogpt.data.chat.template import Segment
 from nanogpt.data.corpus import Corpus, Cursor
 from nanogpt.data.description import preview
 from nanogpt.data.readers import Piece
-from nanogpt.data.split import validation_tokens
+from nanogpt.data.shards import joined, size_of
+from nanogpt.data.split import DatasetStats, overlap, up_to, validation_tokens
 from nanogpt.data.stream import Span, measured_tokens, token_stream
 from nanogpt.data.tasks.task import Arrays, Measure, Prompt, Survey, Task
-from nanogpt.data.tokenizer import Tokenizer, Tokens
-from nanogpt.errors import Notify, Remedy, UserError
+from nanogpt.data.tokenizer import Tokenizer, Tokens, trained_tokenizer
+from nanogpt.errors import Notify, Problem, Remedy, UserError
+
+_END_MARKERS = re.compile(r"<\|(?:endoftext|end_of_text|im_end|eot_id)\|>|</s>|<eos>")
+_FAIR_BYTES_PER_TOKEN = 2.5  # below this, a BPE is tried
+_TRIAL_BYTES = 300_000
 
 
 class TextSurvey(Survey):
@@ -35,10 +41,10 @@ class TextSurvey(Survey):
         return Measure(name, chosen, lambda _: count(exact=False), lambda _: count(exact=self.stats.scale > 1))
 
     def notices(self, measure: Measure, settings: Settings, text: list[Piece], bytes_per_token: float) -> Iterator[str]:
-        yield from advice.overlap(self.stats, self.held_out, text)
-        yield from advice.end_markers(self.stats)
+        yield from overlap(self.stats, self.held_out, text)
+        yield from _end_markers(self.stats)
         if settings.tokenizer == "gpt2" and not (settings.init_from or "tokenizer" in self.asked):
-            yield from advice.tokenizer_fit(self.stats, self.held_out, text, bytes_per_token, measure.tokenizer.size)
+            yield from _tokenizer_fit(self.stats, self.held_out, text, bytes_per_token, measure.tokenizer.size)
 
     def preview(self, measure: Measure) -> list[Segment]:
         return [Segment(preview(self.stats.pieces), is_trained=True)]
@@ -88,3 +94,29 @@ def rows_of(tokens: Tokens, context: int) -> np.ndarray:
     padded = np.full(count * context + 1, IGNORED, np.int64)
     padded[: len(tokens)] = tokens
     return padded[context * np.arange(count)[:, None] + np.arange(context + 1)]
+
+
+def _end_markers(stats: DatasetStats) -> Iterator[str]:
+    texts = (content for content, _ in joined(stats.pieces) if isinstance(content, str))
+    for marker, count in Counter(marker for text in texts for marker in _END_MARKERS.findall(text)).most_common(1):
+        yield (
+            f"The text spells out {marker} ({count:,} seen). That is learnt as ordinary characters, and ends no "
+            "document. If it separates documents, give each its own row or file."
+        )
+
+
+def _tokenizer_fit(
+    stats: DatasetStats, held_out: Sequence[Span], validation: Iterable[Piece], bytes_per_token: float, size: int
+) -> Iterator[str]:
+    """Compares the default tokenizer with a BPE of the same size that is trained on a little of the text."""
+    if bytes_per_token >= _FAIR_BYTES_PER_TOKEN or stats.has_tokens or stats.corpus.source.is_sample:
+        return
+    trial = trained_tokenizer(up_to(_TRIAL_BYTES, stats.training_texts(held_out, _TRIAL_BYTES), size_of), size)
+    texts = list(up_to(_TRIAL_BYTES, (text for text, _ in joined(validation) if isinstance(text, str)), size_of))
+    tokens = sum(len(trial.encode(text)) + 1 for text in texts)
+    if tokens and (better := sum(map(size_of, texts)) / tokens) >= 1.5 * bytes_per_token:
+        yield Problem(
+            f"GPT-2's tokenizer suits this text badly: {bytes_per_token:.1f} bytes a token, against about "
+            f"{better:.1f} with a BPE that is trained on it.",
+            Remedy("Set $tokenizer to bpe to cover that much more text in the same time."),
+        )
