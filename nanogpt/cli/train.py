@@ -4,7 +4,6 @@ import importlib
 import os
 import signal
 import sys
-import tempfile
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Literal
@@ -100,14 +99,13 @@ def plan(
     flags["device"] = None if is_zerogpu else device
     overrides = o.gather(config, pairs, **flags)
     with ProgressLine("Planning"):
-        from nanogpt.backends.local import Backend
+        from nanogpt.api import planning
         from nanogpt.backends.zerogpu.backend import ZeroGPUBackend
         from nanogpt.runner import create
 
-        backend = ZeroGPUBackend() if is_zerogpu else Backend()
+        backend = ZeroGPUBackend() if is_zerogpu else planning.Backend()
         if "data" in overrides or overrides.get("epochs"):
-            with tempfile.TemporaryDirectory() as folder:
-                planned = create.draft(overrides, backend, Path(folder), say).estimate
+            planned = planning.plan(overrides, backend, say, uploads=(), is_chat=False).estimate
         else:
             planned = create.plan_without_data(overrides, backend)[0].estimate
     origin = {"Base": overrides["init_from"]} if overrides.get("init_from") else {"Preset": planned.preset}

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from nanogpt.errors import UserError
-from nanogpt.io.text_files import read_text
+from nanogpt.io.files import read_text
 from nanogpt.units import size
 
 MAX_FILE_BYTES = 10**6

@@ -32,7 +32,8 @@ def hold(run: RunFolder, who: str) -> Iterator[Holder]:
         try:
             lock.acquire()
         except Timeout:
-            raise busy(run, run.live.holder.read()) from None
+            by = other.who if (other := run.live.holder.read()) else "another process"
+            raise Busy(f"{run.name} is already being trained by {by}. Watch, or stop it there.") from None
         run.live.holder.write(me)
     try:
         yield me
@@ -65,12 +66,6 @@ def holder(run: RunFolder) -> Holder | None:
         return run.live.holder.read() or Holder(start_id="", who="another process")
     except OSError:  # a read-only folder
         return None
-
-
-def busy(run: RunFolder, by: Holder | None) -> Busy:
-    return Busy(
-        f"{run.name} is already being trained by {by.who if by else 'another process'}. Watch, or stop it there."
-    )
 
 
 def _guard(run: RunFolder) -> FileLock:

@@ -11,7 +11,7 @@ from nanogpt.data.readers import documents as reader
 from nanogpt.data.resolve import local_files, resolve_uploads
 from nanogpt.errors import UserError
 from tests.data.test_readers import documents, reading
-from tests.io.test_text_files import RUSSIAN, zipped
+from tests.io.test_files import RUSSIAN, zipped
 
 WORDS = "The mill turns at noon."
 PAGE = f"<!doctype html><style>p {{ color: red }}</style><script>let n = 1</script><p>{WORDS}</p>"

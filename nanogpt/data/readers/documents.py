@@ -13,7 +13,7 @@ from nanogpt.data.readers import extraction
 from nanogpt.data.readers.records import PIECE_LENGTH, Piece, ReadOptions, cut_up
 from nanogpt.data.tokenizer import cut
 from nanogpt.errors import UserError
-from nanogpt.io.text_files import read_text
+from nanogpt.io.files import read_text
 from nanogpt.io.unpacking import open_bytes
 from nanogpt.units import size
 

@@ -12,7 +12,7 @@ from nanogpt.data.readers.conversations import PROMPT_NAMES, names_a_pair
 from nanogpt.data.readers.messages import has_answer
 from nanogpt.data.readers.records import UNNAMED, Located, ReadOptions, Record, read_lines
 from nanogpt.errors import UserError
-from nanogpt.io.text_files import read_text
+from nanogpt.io.files import read_text
 from nanogpt.units import size
 
 MAX_JSON_BYTES = 256 * 10**6  # a .json file is parsed whole; JSON Lines has no such limit

@@ -12,7 +12,7 @@ import numpy as np
 from nanogpt.config.settings import Overrides
 from nanogpt.data.tokenizer import cut
 from nanogpt.errors import Notify, Remedy, UserError
-from nanogpt.io.text_files import read_text
+from nanogpt.io.files import read_text
 from nanogpt.units import size
 
 MAX_RECORD_BYTES = 64 * 10**6

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from nanogpt.data.description import describe
 from nanogpt.data.readers import ReadOptions, json_records, records
 from nanogpt.errors import UserError
-from nanogpt.io import text_files, unpacking
+from nanogpt.io import files, unpacking
 from tests.data.test_readers import DOCS, LINES, documents
 
 RUSSIAN = "Утром шёл дождь, а вечером выпал снег.\n"
@@ -92,7 +92,7 @@ def test_limits_count_bytes(tmp_path, monkeypatch):
 def test_a_character_across_the_end_of_a_block_does_not_mislead(tmp_path, monkeypatch, saved_as, shift):
     text = "x" * shift + "Le thé 🍵, le café. " * 9
     for size in range(40, 80, 4):
-        monkeypatch.setattr(text_files, "_BLOCK", size)
+        monkeypatch.setattr(files, "_BLOCK", size)
         assert documents(tmp_path, "a.txt", text.encode(saved_as), encoding="cp1251") == [text]
 
 
