@@ -24,10 +24,9 @@ from nanogpt.data.stream import training_pieces
 from nanogpt.data.tokenizer import Tokenizer
 from nanogpt.errors import Notify, UserError
 from nanogpt.io.terminal import hide_library_warnings
-from nanogpt.model.batch import Batch
 from nanogpt.model.folder import load_model
 from nanogpt.model.hf import HFModel
-from nanogpt.model.interface import LanguageModel
+from nanogpt.model.interface import Batch, LanguageModel
 from nanogpt.runner import create, training
 from nanogpt.store import checkpoint
 from nanogpt.store.checkpoint import Checkpoint

@@ -10,9 +10,8 @@ from torch import Tensor
 
 from nanogpt.config.settings import NANOGPT_RECIPE, Settings
 from nanogpt.data.tokenizer import GPT2_SIZE
-from nanogpt.model.batch import Batch
 from nanogpt.model.folder import config_for, new_model
-from nanogpt.model.interface import LanguageModel
+from nanogpt.model.interface import Batch, LanguageModel
 from nanogpt.store.phase import Rate
 from nanogpt.store.record import Execution
 from nanogpt.train import estimates, hardware

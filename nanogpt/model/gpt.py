@@ -11,8 +11,7 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from nanogpt.model.batch import packed_mask
-from nanogpt.model.interface import Compiler, LanguageModel, trainable_state
+from nanogpt.model.interface import Compiler, LanguageModel, packed_mask, trainable_state
 from nanogpt.model.loss import SOFT_CAP, TileFunction, autocast_dtype, head_loss, tile_loss
 
 NORM_EPS = 1e-6

@@ -14,12 +14,11 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from nanogpt.data.chat.packing import FIRST, LABEL
+from nanogpt.data.chat.packing import FIRST, IGNORED, LABEL
 from nanogpt.errors import UserError
 from nanogpt.io.hub_client import hub, hub_errors
 from nanogpt.model.adapter import BASE_FILES
-from nanogpt.model.batch import IGNORED, Batch, packed_mask
-from nanogpt.model.interface import Compiler, LanguageModel, trainable_state
+from nanogpt.model.interface import Batch, Compiler, LanguageModel, packed_mask, trainable_state
 from nanogpt.model.modeling_ngram import NGramConfig, NGramForCausalLM
 from nanogpt.model.spec import without_code
 

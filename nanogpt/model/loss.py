@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from nanogpt.model.batch import IGNORED
+from nanogpt.data.chat.packing import IGNORED
 
 # A CPU is fastest when a tile stays in its cache. A GPU is fastest with few, large kernels.
 CPU_TILE_LOGITS = 2**21

@@ -24,8 +24,8 @@ from nanogpt.config.settings import DeviceKind, Overrides, Sampling, Settings
 from nanogpt.data.tasks.text import rows_of, text_prompt
 from nanogpt.data.tokenizer import byte_tokenizer
 from nanogpt.errors import UserError, explain
-from nanogpt.model.batch import Batch
 from nanogpt.model.folder import config_for, new_model
+from nanogpt.model.interface import Batch
 from nanogpt.plan.estimate import FREE_SECONDS, Cost
 from nanogpt.plan.plan import new_settings
 from nanogpt.runner.diagnosis import Diagnosis, TrialResult

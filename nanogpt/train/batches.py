@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from nanogpt.data.corpus import Cursor
-from nanogpt.model.batch import Batch
+from nanogpt.model.interface import Batch
 from nanogpt.store.record import Record
 from nanogpt.train.distributed import World
 

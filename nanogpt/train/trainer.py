@@ -10,8 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from nanogpt.config.settings import Settings
 from nanogpt.data.tasks import Task
 from nanogpt.errors import Remedy, UserError
-from nanogpt.model.batch import Batch
-from nanogpt.model.interface import LanguageModel
+from nanogpt.model.interface import Batch, LanguageModel
 from nanogpt.model.spec import spec_for
 from nanogpt.store.record import Execution
 from nanogpt.train.compiler import compiler

@@ -3,8 +3,9 @@ import json
 import pytest
 import torch
 
-from nanogpt.model.batch import IGNORED, Batch
+from nanogpt.data.chat.packing import IGNORED
 from nanogpt.model.folder import load_model
+from nanogpt.model.interface import Batch
 from nanogpt.store.run import RunFolder
 from nanogpt_benchmarks import chat, trl_baseline
 from nanogpt_benchmarks.report import lines

@@ -14,13 +14,13 @@ from safetensors.torch import load_file, save_file
 
 from nanogpt.api import Run
 from nanogpt.config.settings import Sampling
+from nanogpt.data.chat.packing import IGNORED
 from nanogpt.data.chat.prompts import with_plain_template
 from nanogpt.data.chat.template import ChatTemplate
 from nanogpt.data.tasks.chat import chat_prompt
 from nanogpt.data.tasks.text import text_prompt
 from nanogpt.data.tokenizer import Tokenizer, byte_tokenizer
 from nanogpt.export.gguf import QUANTIZATIONS, export_gguf
-from nanogpt.model.batch import IGNORED
 from nanogpt.model.folder import load_model
 from nanogpt.train.evaluation import written
 from tests.data.test_chat_template import trl_template

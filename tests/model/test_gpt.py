@@ -9,10 +9,10 @@ from nanogpt.config.settings import PRESETS, Sampling
 from nanogpt.model import gpt, loss
 from nanogpt.model.folder import config_for
 from nanogpt.model.gpt import GPT, GPTConfig, initial_weights, norm
-from nanogpt.model.sampling import choose, generate
 from nanogpt.plan.plan import new_settings
 from nanogpt.train.compiler import compiler
 from nanogpt.train.estimates import count_parameters
+from nanogpt.train.evaluation import choose, generate
 
 
 def both(kv_heads=4):

@@ -4,11 +4,11 @@ import torch
 import torch.nn.functional as F
 import transformers
 
-from nanogpt.data.chat.packing import pack
+from nanogpt.data.chat.packing import IGNORED, pack
 from nanogpt.data.chat.template import Rendered
 from nanogpt.errors import UserError
 from nanogpt.model import hf
-from nanogpt.model.batch import IGNORED, Batch
+from nanogpt.model.interface import Batch
 from nanogpt.train.compiler import compiler
 from tests.model import test_ngram
 from tests.model.test_gpt import both

@@ -10,9 +10,9 @@ from safetensors.torch import load_file
 
 from nanogpt.config.settings import Sampling, Settings
 from nanogpt.model.folder import config_for, load_model, new_model, write_config
-from nanogpt.model.sampling import generate
 from nanogpt.model.spec import FILES, SPECS, WEIGHTS
 from nanogpt.plan.plan import new_settings
+from nanogpt.train.evaluation import generate
 
 PACKAGE = Path(__file__).parents[2] / "nanogpt"
 SHAPE = {"depth": 2, "width": 32, "heads": 2, "context": 16, "vocab_size": 300}

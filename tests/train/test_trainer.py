@@ -12,8 +12,8 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from nanogpt.model.batch import Batch
 from nanogpt.model.folder import config_for, new_model
+from nanogpt.model.interface import Batch
 from nanogpt.plan.plan import new_settings
 from nanogpt.store.phase import Rate
 from nanogpt.store.record import Execution
