@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, cast
 from nanogpt.api.run import Run
 from nanogpt.errors import UserError
 from nanogpt.export import card, gguf
+from nanogpt.model.spec import spec_for
 from nanogpt.store import checkpoint
 from nanogpt.store.record import Record, bits_per_byte
 
@@ -80,7 +81,7 @@ class Download:
     def python(self) -> tuple[str, str]:
         """Which `transformers` the unzipped model needs, and lines that generate with it."""
         load = "from transformers import pipeline\n" + card.pipeline_line(self.record, f'"./{self.stem}"')
-        return card.transformers_needed(self.record), load + card.generating_lines(self.record)
+        return spec_for(self.record.settings).transformers_note, load + card.generating_lines(self.record)
 
     def ollama(self) -> str:
         return f"unzip {self.file_name}\ncd {self.stem}-{self.kind}\n{gguf.ollama_commands(self.stem)}"

@@ -20,7 +20,7 @@ from nanogpt.errors import Remedy, UserError, require
 from nanogpt.hub.pretrained import load_pretrained
 from nanogpt.model.folder import load_model, read_config
 from nanogpt.model.interface import LanguageModel
-from nanogpt.model.spec import Config
+from nanogpt.model.spec import context_of
 from nanogpt.store.checkpoint import Checkpoint
 from nanogpt.train.evaluation import written
 from nanogpt.train.hardware import pick
@@ -42,17 +42,17 @@ class Model:
     def from_checkpoint(cls, name: str, checkpoint: Checkpoint, *, best: bool) -> Self:
         network, tokenizer = load_model(checkpoint.model_folder(best=best)), Tokenizer.load(checkpoint.folder)
         trained_at = checkpoint.record.settings.context
-        return cls(name, network, tokenizer, _context_of(read_config(checkpoint.folder)) or trained_at, trained_at)
+        return cls(name, network, tokenizer, context_of(read_config(checkpoint.folder)) or trained_at, trained_at)
 
     @classmethod
     def from_pretrained(cls, name: str, home: Path | None = None, *, for_chat: bool = False) -> Self:
         """With `for_chat`, a model without a template gets the one that a fine-tune would give it."""
         pretrained = load_pretrained(name, home=home)
         pretrained = pretrained.for_task(Chat) if for_chat else pretrained
-        network, config, generation = pretrained.load()
+        network, _, generation = pretrained.load()
         stop = generation.get("eos_token_id")
         stop_ids = pretrained.tokenizer.stop_ids | set([stop] if isinstance(stop, int) else stop or [])
-        context = _context_of(config) or 2048
+        context = pretrained.max_context
         return cls(pretrained.name, network, Tokenizer(pretrained.tokenizer.files, stop_ids), context, context)
 
     def to(self, device: str | None) -> Self:
@@ -125,8 +125,3 @@ def newest_turns(template: ChatTemplate, messages: Sequence[Message], context: i
     room = context - min(max_tokens, context // 4)
     first = bisect.bisect_left(starts, True, hi=len(starts) - 1, key=lambda start: length(start) <= room)
     return [*system, *messages[starts[first] :]]
-
-
-def _context_of(config: Config) -> int | None:
-    config = config.get("text_config") or config
-    return config.get("max_position_embeddings") or config.get("n_positions")

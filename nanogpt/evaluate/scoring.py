@@ -97,10 +97,8 @@ def score_run(
             check_validation(run, checkpoint)
             arrays = read_validation(run)
             nats, tokens = scorer.summed_loss(task.validation_rows(arrays))
-            ours, text = (
-                Score.of(nats, tokens, tokens * record.data.bytes_per_token),
-                iter(task.validation_text(arrays)),
-            )
+            ours = Score.of(nats, tokens, tokens * record.data.bytes_per_token)
+            text = iter(task.validation_text(arrays))
         if pretrained is None:
             return ours, None
         del scorer  # one model in memory at a time

@@ -133,7 +133,7 @@ def _parts(name: str, record: Record, samples: Samples, tasks: Scores, frozen: B
         "chart": "![Training and validation loss by step](loss.svg)",
         **_score_parts(tasks),
         "load heading": "## Load it",
-        "needs": transformers_needed(record),
+        "needs": spec_for(settings).transformers_note,
         "load": _block(_loading_lines(name, record, frozen) + generating_lines(record), "python"),
         "load note": _load_note(name, record, frozen),
         **({"system prompt": _SYSTEM_PROMPT_NOTE} if settings.system_prompt else {}),
@@ -230,10 +230,6 @@ def _load_note(name: str, record: Record, frozen: Base | None) -> str:
     if frozen.is_kept:
         return "This is only the adapter. Its base is a local model, so these lines need the folder of the run."
     return f"This is only the adapter; PEFT fetches the base. `nanogpt export {name} FOLDER` merges the two."
-
-
-def transformers_needed(record: Record) -> str:
-    return spec_for(record.settings).transformers_note
 
 
 def _credit(source: Source) -> str:

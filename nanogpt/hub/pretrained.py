@@ -24,7 +24,7 @@ from nanogpt.model import gpt
 from nanogpt.model.adapter import BASE_FILES, Base, is_bare_adapter
 from nanogpt.model.folder import load_model, read_config, spec_for_config
 from nanogpt.model.interface import LanguageModel
-from nanogpt.model.spec import WEIGHTS, Config, ModelSpec
+from nanogpt.model.spec import WEIGHTS, Config, ModelSpec, context_of
 from nanogpt.store import checkpoint, inventory
 from nanogpt.store.checkpoint import MANIFEST, RECORD, Checkpoint
 from nanogpt.store.run import RunFolder
@@ -69,7 +69,7 @@ class Pretrained:
 
     @property
     def max_context(self) -> int:
-        return self._size("max_position_embeddings", "n_positions") or 2048
+        return context_of(self.config) or 2048
 
     @property
     def spec(self) -> ModelSpec:

@@ -95,6 +95,11 @@ def spec_for(settings: Settings) -> ModelSpec:
     return SPECS[settings.architecture]
 
 
+def context_of(config: Config) -> int | None:
+    text = config.get("text_config") or config
+    return text.get("max_position_embeddings") or text.get("n_positions")
+
+
 def without_code(config: Config) -> Config:
     kept = {key: value for key, value in config.items() if not _NAMES_CODE.fullmatch(str(key))}
     return {key: without_code(value) if isinstance(value, dict) else value for key, value in kept.items()}

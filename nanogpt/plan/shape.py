@@ -65,11 +65,8 @@ def of_base(asked: Overrides, machine: Machine, base: "Pretrained", data: Survey
     # An adapter is the default for examples, for little text, and where the memory holds no more.
     is_little = base.parameters > max(LARGE, PARAMETERS_PER_TOKEN * _tokens_in(data)) and not s.fp8
     is_too_large = estimates.training_bytes(s, base.parameters, machine.kind) > machine.memory
-    return (
-        s.model_copy(update={"lora_rank": LORA_RANK})
-        if (data and data.has_examples) or is_little or is_too_large
-        else s
-    )
+    has_examples = bool(data and data.has_examples)
+    return s.model_copy(update={"lora_rank": LORA_RANK}) if has_examples or is_little or is_too_large else s
 
 
 def _of_preset(name: str, defaults: Overrides | None = None, asked: Overrides | None = None) -> Settings:

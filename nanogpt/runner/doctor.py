@@ -91,11 +91,8 @@ class Trial(Job):
             nats, _ = summed_loss(trainer.model, rows[order[0]], chosen.micro_batch)
         if not math.isfinite(nats + sum(losses)):
             raise UserError("The loss is not finite.")
-        list(
-            written(
-                trainer.model, text_prompt(tokenizer, "The"), Sampling(max_tokens=8, seed=0), s.context, chosen.dtype
-            )
-        )
+        prompt = text_prompt(tokenizer, "The")
+        list(written(trainer.model, prompt, Sampling(max_tokens=8, seed=0), s.context, chosen.dtype))
         watch.enter("save")
         trainer.model.save_weights(self.run.folder / trainer.model.weights_file)
         measured = TrialResult(

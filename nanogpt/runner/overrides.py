@@ -40,11 +40,7 @@ def reconcile(record: Record, overrides: Overrides) -> Record:
         named = "; ".join(f"{key} is {getattr(old, key)}, not {value}" for key, value in clashes.items())
         remedy = "Leave them out, or train a new run under another name."
         if length in clashes and record.phase.end is not None:
-            way = (
-                "This run is made longer with $more"
-                if record.phase.start
-                else "A run can be made longer but not shorter"
-            )
+            way = "This run is made longer with $more" if record.phase.start else "A run cannot be made shorter"
             remedy += f" {way}; $until_step pauses it."
         raise Contradiction(f"These settings contradict the run: {named}. Nothing was changed.", Remedy(remedy))
 

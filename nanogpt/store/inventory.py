@@ -114,6 +114,5 @@ def digest_of(path: Path) -> str:
 
 
 def _files(path: Path) -> list[Path]:
-    return (
-        [] if path.is_symlink() else sorted(f for f in (path, *path.rglob("*")) if f.is_file() and not f.is_symlink())
-    )
+    found = () if path.is_symlink() else (path, *path.rglob("*"))
+    return sorted(file for file in found if file.is_file() and not file.is_symlink())

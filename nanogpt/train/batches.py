@@ -59,9 +59,8 @@ class Batches:
     def __getitem__(self, step: int) -> Batch:
         index = step - self._first_step
         rows = self._tokens[index].long() & self._mask
-        return (
-            Batch.from_rows(rows) if self._label_counts is None else Batch.from_packed(rows, self._label_counts[index])
-        )
+        counts = self._label_counts
+        return Batch.from_rows(rows) if counts is None else Batch.from_packed(rows, counts[index])
 
     def cursor_after(self, steps: int) -> Cursor:
         position = steps * self._step_tokens

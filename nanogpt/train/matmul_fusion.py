@@ -6,7 +6,6 @@ activation before it stores, but `max-autotune` finds that out by compiling some
 costs GPU time. This picks one tiling for those two matmuls, and leaves all others to cuBLAS.
 """
 
-from collections.abc import Iterable
 from typing import Any
 
 from torch._inductor.choices import InductorChoices
@@ -30,9 +29,6 @@ class FusedMLPChoices(InductorChoices):
         if op_name == "mm":
             _, outputs, inputs = kernel_inputs.mnk_hinted()
             if outputs == MLP_RATIO * inputs:
-                return _with_tiling(choices)[:1] or cublas
+                tiled = [choice for choice in choices if TILING.items() <= choice.params.to_kwargs().items()]
+                return tiled[:1] or cublas
         return cublas if op_name in ("mm", "addmm", "bmm", "baddbmm") else choices
-
-
-def _with_tiling(choices: Iterable[Any]) -> list[Any]:
-    return [choice for choice in choices if TILING.items() <= choice.params.to_kwargs().items()]

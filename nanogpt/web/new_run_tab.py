@@ -103,9 +103,8 @@ def build_new_run_tab(app: AppState, tabs: gr.Tabs, shortcuts: Mapping[str, gr.B
                 new = planning.plan(overrides, app.backend, notices.append, uploads, is_chat=form.is_assistant)
         except UserError as error:
             return _refusal(error, form)
-        return markup.tiles(new.estimate.facts()) + "".join(map(markup.warning, notices)) + _planned_text(
-            new
-        ), gr.skip()
+        warnings = "".join(map(markup.warning, notices))
+        return markup.tiles(new.estimate.facts()) + warnings + _planned_text(new), gr.skip()
 
     def on_create(who: str, *values: Any) -> tuple[Any, ...]:
         form = Form(*values)

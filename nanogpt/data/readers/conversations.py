@@ -87,9 +87,8 @@ def show_layout(file: str, first: Sequence[Located], reading: ReadOptions) -> La
     if column in (*_WHOLE_TEXT_NAMES, *TOKEN_NAMES) and not reading.for_assistant:
         with suppress(UserError):
             if layout := find_layout(file, records, None):
-                way = "To train on it so, set $prompt_column to $asks" + " and $response_column to $answers" * bool(
-                    layout.response
-                )
+                answers = " and $response_column to $answers" if layout.response else ""
+                way = f"To train on it so, set $prompt_column to $asks{answers}"
                 remedy = Remedy(f"{way}.", asks=repr(layout.prompt), answers=repr(layout.response))
                 reading.say_once(Problem(f"{file} is read as plain text, but could be chat.", remedy), f"{layout[:2]}")
         return None

@@ -86,12 +86,8 @@ def _pairs_in(whole: Record) -> list[Record]:
         [*item.values()] if isinstance(item, dict) and "".join(item).isdigit() else item for item in whole.values()
     ]
     is_table = all(isinstance(items, list) and items and len(items) == len(columns[0]) for items in columns)
-    if (
-        len(columns) > 1
-        and is_table
-        and any(isinstance(items[0], str) for items in columns)
-        and whole.keys().isdisjoint(TOKEN_NAMES)
-    ):
+    has_text = is_table and any(isinstance(items[0], str) for items in columns)
+    if has_text and len(columns) > 1 and whole.keys().isdisjoint(TOKEN_NAMES):
         return [dict(zip(whole, row, strict=True)) for row in zip(*columns, strict=True)]
     return []
 

@@ -88,9 +88,7 @@ class Rules(NamedTuple):
     knows_documents: bool = True  # a PDF, a Word file or a page gives its words, and other formats are refused
     pairs_splits: bool = True  # a file is held out by its name only beside a training file that matches it
     obeys_sep_line: bool = True  # whatever header follows it
-    shows_sheets: bool = (
-        True  # cells have their formats, hidden ones are left out, and all named columns choose a sheet
-    )
+    shows_sheets: bool = True  # cells have their formats, hidden ones are left out, and named columns choose a sheet
     reads_whole_records: bool = True  # a conversation may use any column of Parquet, and any list in a JSON object
     read_messages: Callable[[Record, Layout, str], list[Message]] | None = None  # in place of `Row`
 
