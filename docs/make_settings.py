@@ -32,7 +32,7 @@ steps = 50
 depth = 3
 ```
 
-If you give more than one length, `steps` overrides `epochs`, and `epochs` overrides `budget`.
+`steps` overrides `epochs` and `budget`. If you give both `epochs` and `budget`, the run ends at whichever comes first.
 
 A run stores all its settings, including those that were chosen for it. When you resume it, you may change the
 settings marked *free* below, and raise `steps`, `epochs` or `budget`. Any other change is refused, and the error names
@@ -42,7 +42,8 @@ the setting. A finished run can also be [trained more](training-more.md).
 DEFAULTS = """## Defaults that follow the data
 
 These rules apply to a new run, for each setting that you leave out. `nanogpt plan --data FILE` shows the result.
-Conversations have [rules of their own](assistant.md#defaults).
+Conversations have [rules of their own](assistant.md#defaults). Naming a value that would have been chosen anyway
+changes nothing.
 
 | setting | rule |
 | --- | --- |
@@ -51,8 +52,10 @@ budget can train on 10 tokens for each parameter. A smaller preset is taken if t
 model has parameters, unless you set a size such as `width` or `heads`. |
 | length | The preset's steps, or your budget. On ZeroGPU, a `small` run or a fine-tune gets a budget of 4 minutes. \
 Unless you set `steps` or `epochs`, a run ends after at most 4 passes over its text, even if budget is left. |
-| `batch_size` | The preset's, or [16](performance.md#the-ladder) if a budget chose `tiny` and the data has at least \
+| `batch_size` | The preset's, or [16](performance.md#the-ladder) if the budget affords only `tiny` and the data has at least \
 500,000 tokens. For little text it is lowered, so that one step fits in the text and 4 passes take at least 50 steps. |
+| `lr` | The preset's rate, times the square root of how much larger a step is than 2,048 tokens, and at most \
+doubled. It is set last, so it suits the batch that the data got. |
 | `eval_every` | A run that repeats its data may be at its best early, so it validates about 20 times, and at least \
 once in each pass. Validations are at least 5 steps apart, and further apart if the weights are slow to save. |
 | `ngram_rows`, `ngram_lr` | A run that may repeat its data gets [no n-gram tables](ngram.md#small-data). If it \
