@@ -46,13 +46,14 @@ def serving():
     with ExitStack() as stack:
         if sys.platform == "linux":
             address = os.environ[ADDRESS] = stack.enter_context(tempfile.TemporaryDirectory()) + "/socket"
-            listener = stack.enter_context(socket.create_server(address, family=socket.AF_UNIX)).fileno()
-            command, env = [sys.executable, "-P", __file__, str(listener)], dict(os.environ)
+            listener = stack.enter_context(socket.create_server(address, family=socket.AF_UNIX))
+            command, env = [sys.executable, "-P", __file__, str(listener.fileno())], dict(os.environ)
             streams = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 
             @functools.cache
             def start():
-                server = Popen(command, env=env, pass_fds=[listener], **streams)
+                server = Popen(command, env=env, pass_fds=[listener.fileno()], **streams)
+                listener.close()  # so that a server that has died refuses its callers, and none waits for it
                 stack.callback(server.communicate, b"end")
 
             stack.enter_context(patch.object(Popen, "start_server", staticmethod(start)))
@@ -112,12 +113,10 @@ def _serve(listener):
         importlib.import_module(name)
     gc.freeze()  # a collection would copy every page in each fork
     gc.enable()
-    while sys.stdin not in (ready := select.select([listener, sys.stdin, *forks], [], [])[0]):
-        for ended in forks.keys() & ready:
-            pid, caller = forks.pop(ended)
-            os.close(ended)
-            with caller, suppress(OSError):
-                caller.send(os.waitpid(pid, 0)[1])
+    while sys.stdin not in (ready := select.select([listener, sys.stdin], [], [], 0.02 if forks else None)[0]):
+        while forks and (ended := os.waitpid(-1, os.WNOHANG))[0]:  # not every build of Python has `pidfd_open`
+            with forks.pop(ended[0]) as caller, suppress(OSError):
+                caller.send(ended[1])
         if listener not in ready:
             continue
         with listener.accept()[0] as connection, suppress(EOFError, OSError):  # a caller may be killed
@@ -130,11 +129,11 @@ def _serve(listener):
             for file in files.values():
                 os.close(file)
             if pid:
-                forks[os.pidfd_open(pid)] = pid, caller
+                forks[pid] = caller
             else:
                 caller.send(None)
     else:
-        for pid, _ in forks.values():
+        for pid in forks:
             with suppress(ProcessLookupError):
                 (os.killpg if os.getpgid(pid) == pid else os.kill)(pid, signal.SIGKILL)
         os._exit(0)
@@ -144,10 +143,8 @@ def _serve(listener):
     for number, handler in handlers.items():
         signal.signal(number, handler)
     caller.send(os.getpid())
-    for each in (listener, caller, *(other for _, other in forks.values())):
+    for each in (listener, caller, *forks.values()):
         each.close()
-    for each in forks:
-        os.close(each)
     _take_files(files)
     os.chdir(folder)
     old_path = {os.path.abspath(entry) for entry in _python_path(before)}  # noqa: PTH100
