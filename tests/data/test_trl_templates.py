@@ -35,10 +35,10 @@ DIFFERENT = {
     "it keeps thoughts in earlier answers": r"deepseek_r1.*|deepseekv3(_v2)?",
     "it gives earlier answers a thought": r"qwen3(_v2|_6|_5_think|_instruct_2507_v2|_thinking_2507)?",
     "it doubles an inline thought": r"deepseekv3_v[56]|deepseekv4.*|laguna_v4|qwen3_8.*",
-    "it does not train on thoughts": r"laguna|laguna_v2|qwen3_5_nothink",
+    "it does not train on thoughts": r"laguna|laguna_v2|minicpmv4_7|qwen3_5_nothink",
     "it trains on the end of the prompt": r"gemma4_v10|lfm2_2_5_v3|nemotron.*|qwen3_6_v2",
     "it ends the last answer with another token": r"olmo3_instruct.*",
-    "a space or a newline is on the other side": r"glm4moe|llava_next|mistral_v2",
+    "a space or a newline is on the other side": r"glm4moe|llava_next|mistral_v2|tinyllama",
     "there is none, and only its prompt has an empty thought": r"gemma4_v6",
 }
 

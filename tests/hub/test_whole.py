@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from nanogpt import Run, api
+from nanogpt import Run
+from nanogpt.config.settings import Sampling
 from nanogpt.data.source import digest
 from nanogpt.hub import repos
 from tests.loopback.hub import Fault
@@ -27,7 +28,7 @@ def wipe(home):
 
 def reply(name, **options):
     model = Run(name).load(**options)
-    return model.chat([{"role": "user", "content": "Hi"}], api.Sampling(6, 1.0, 0, 1.0, 0))
+    return model.chat([{"role": "user", "content": "Hi"}], Sampling(6, 1.0, 0, 1.0, 0))
 
 
 @pytest.fixture

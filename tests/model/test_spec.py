@@ -39,7 +39,7 @@ def test_no_code_outside_model_asks_which_architecture_it_has():
     asking = {
         path.relative_to(PACKAGE) for path in PACKAGE.rglob("*.py") if asks_for_the_architecture(path.read_bytes())
     }
-    assert {path.as_posix() for path in asking if path.parts[0] != "model"} <= {"export/gguf/architectures.py"}
+    assert {path.as_posix() for path in asking if path.parts[0] != "model"} <= {"export/gguf/__init__.py"}
 
 
 @pytest.mark.parametrize(

@@ -113,7 +113,7 @@ def test_an_absurd_setting_gets_a_message(settings, words):
 
 def test_the_memory_guard_counts_twenty_bytes_a_parameter(monkeypatch):
     parameters = trained("fits", width=256, until=0).record.parameters
-    monkeypatch.setattr("nanogpt.backends.local.Backend.memory", lambda *_: 19 * parameters)
+    monkeypatch.setattr("nanogpt.train.container.memory", lambda: 19 * parameters)
     assert "does not fit" in train(width=256)[0].message
 
 

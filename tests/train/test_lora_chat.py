@@ -79,7 +79,7 @@ def test_a_model_that_overflows_fp16_names_it_and_goes_on_in_fp32(tmp_path, pair
     model.model.norm.weight.data.fill_(6e4)
     origin = str(save_model(tmp_path / "base", model, TEMPLATE))
     ending, _ = train(init_from=origin, data=pairs, **SETTINGS | {"dtype": "fp16"})
-    assert ending.state == "failed" and "fp16" in ending.message and "dtype=fp32" in ending.message
+    assert ending.state == "failed" and ending.message.remedy.names == ["dtype"]
     assert trained(dtype="fp32").record.step == 3
 
 
