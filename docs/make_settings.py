@@ -52,8 +52,9 @@ budget can train on 10 tokens for each parameter. A smaller preset is taken if t
 model has parameters, unless you set a size such as `width` or `heads`. |
 | length | The preset's steps, or your budget. On ZeroGPU, a `small` run or a fine-tune gets a budget of 4 minutes. \
 Unless you set `steps` or `epochs`, a run ends after at most 4 passes over its text, even if budget is left. |
-| `batch_size` | The preset's, or [16](performance.md#the-ladder) if the budget affords only `tiny` and the data has at least \
-500,000 tokens. For little text it is lowered, so that one step fits in the text and 4 passes take at least 50 steps. |
+| `batch_size` | The preset's, or [16](performance.md#the-ladder) if the budget affords only `tiny` and the data has \
+at least 500,000 tokens. For little text it is lowered, so that one step fits in the text and 4 passes take at least \
+50 steps. |
 | `lr` | The preset's rate, times the square root of how much larger a step is than 2,048 tokens, and at most \
 doubled. It is set last, so it suits the batch that the data got. |
 | `eval_every` | A run that repeats its data may be at its best early, so it validates about 20 times, and at least \

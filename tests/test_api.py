@@ -110,9 +110,9 @@ def test_the_pages_worker_streams_the_same_text_and_passes_errors_on(tmp_path):
     job.join()
     assert len(job.news) > 1
     assert "".join(job.news) == run.generate("é\0", max_tokens=9, seed=1)
-    job = worker.Background(partial(worker.export, Download(run, "model", "latest"), tmp_path), 600)
+    job = worker.Background(partial(worker.export, Download(run, "model", "step-77"), tmp_path), 600)
     job.join()
-    assert str(tmp_path) in job.error
+    assert "77" in job.error
 
 
 def test_a_table_keeps_long_lines_whole_and_markup_as_text(capsys):

@@ -50,7 +50,9 @@ def test_links_lead_somewhere(page):
 
 @pytest.mark.slow
 @pytest.mark.browser
-def test_a_wheel_trains_serves_and_deploys_from_outside_the_checkout(tmp_path, token, browser):
+def test_a_wheel_trains_serves_and_deploys_from_outside_the_checkout(tmp_path, token, browser, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+
     def run(*command):
         result = subprocess.run(list(map(str, command)), cwd=tmp_path, capture_output=True, text=True)
         assert result.returncode == 0, result.stderr

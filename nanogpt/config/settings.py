@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 
-from nanogpt.errors import UserError, require
+from nanogpt.errors import Remedy, UserError, require
 from nanogpt.units import parse_duration, ungrouped
 
 FINEWEB_EDU = "HuggingFaceFW/fineweb-edu:sample-10BT"
@@ -178,11 +178,11 @@ def is_int(value: object, minimum: int) -> bool:
 
 def typed(values: Overrides) -> dict[str, Any]:
     """Each value checked and converted on its own, whatever the others are."""
-    result, problems = {}, []
+    result, problems = {}, {}
     for key, value in values.items():
         if key not in _ADAPTERS:
             near = difflib.get_close_matches(_ALIASES.get(key, key).lower(), _ADAPTERS, n=1)
-            problems.append(f"Unknown setting {key!r}." + (f" Did you mean {near[0]!r}?" if near else ""))
+            problems[key] = f"Unknown setting {key!r}." + (f" Did you mean {near[0]!r}?" if near else "")
             continue
         if isinstance(value, str) and value.lower() in ("none", "null", "") and _is_optional(key):
             value = None
@@ -191,14 +191,15 @@ def typed(values: Overrides) -> dict[str, Any]:
         try:
             result[key] = _ADAPTERS[key].validate_python(value)
         except ValidationError as error:
-            problems.append(f"Setting {key} = {value!r} cannot work: {_reason(error)}.")
+            problems[key] = f"Setting {key} = {value!r} cannot work: {_reason(error)}."
             continue
         if isinstance(value, bool) and not isinstance(result[key], bool):
-            problems.append(f"Setting {key} = {value!r} cannot work: it takes a number.")
+            problems[key] = f"Setting {key} = {value!r} cannot work: it takes a number."
         if isinstance(result[key], int | float) and result[key] > _MAX_NUMBER:
-            problems.append(f"Setting {key} = {str(value)[:30]} cannot work: it is too large.")
+            problems[key] = f"Setting {key} = {str(value)[:30]} cannot work: it is too large."
     if problems:
-        raise UserError(" ".join(problems))
+        wrong = " and ".join(f"${key}" for key in problems if key in _ADAPTERS)
+        raise UserError(" ".join(problems.values()), Remedy(f"Change {wrong}.") if wrong else None)
     return result
 
 

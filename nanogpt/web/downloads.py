@@ -41,9 +41,14 @@ class Export(worker.Background):
     def __init__(self, download: Download) -> None:
         self.download, self.id, self.began = download, secrets.token_hex(8), time.monotonic()
         kept = ExitStack()
-        weakref.finalize(self, kept.close)
+        self._remove = weakref.finalize(self, kept.close)
         self.file = kept.enter_context(download.scratch()) / download.file_name
         super().__init__(partial(worker.export, download, self.file.parent), MAX_SECONDS)
+
+    def run(self) -> None:
+        super().run()
+        if self.error:
+            self._remove()
 
 
 class Downloads:

@@ -81,7 +81,7 @@ def test_data_plan_and_hardware(tmp_path):
     [
         (["train", "run", "--set=dpeth=2"], "depth"),
         (["train", "run", "--set=heads=3"], "heads"),
-        (["train", "run"], "--data sample"),
+        (["train", "run"], "--data to sample"),
         (["train", "run", "--data=sample", "--device=xpu:7"], "xpu:7"),
         (["status", "absent", "--json"], "absent"),
         (["data", "nothing.txt"], "nothing.txt"),

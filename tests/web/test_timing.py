@@ -83,7 +83,7 @@ def test_time_left_follows_the_first_chunks_speed_before_any_checkpoint():
 
 def test_a_budgets_last_step_follows_the_speed():
     record = trained(budget=300, until=0).record
-    record = record.replace(settings=record.settings.changed(epochs=None))
+    record = record.with_phase(latest_end=10**9)
     total, caption = progress(record, 68, step_seconds=0.01, spent=60)
     assert (total, caption) == (24_100, "Step 68 of about 24,100, about 4 min of training left")
 

@@ -9,22 +9,14 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from nanogpt.config.settings import Overrides, Settings
+from nanogpt.data import tokenizer as tokenization
 from nanogpt.data.chat.template import Segment
 from nanogpt.data.corpus import Corpus, Cursor
 from nanogpt.data.readers import Piece
 from nanogpt.data.source import RULES, Source
 from nanogpt.data.split import DatasetStats
 from nanogpt.data.stream import Span
-from nanogpt.data.tokenizer import (
-    FILES,
-    GPT2_SIZE,
-    Tokenizer,
-    Tokens,
-    byte_tokenizer,
-    gpt2_tokenizer,
-    hf_tokenizer,
-    trained_tokenizer,
-)
+from nanogpt.data.tokenizer import FILES, GPT2_SIZE, Tokenizer, Tokens
 from nanogpt.errors import Notify, Problem, Remedy, UserError
 
 BPE_TRAINING_BYTES = 100 * 10**6
@@ -166,18 +158,18 @@ def choose_tokenizer(
     if stats.has_tokens and not is_asked:
         return _tokenizer_of_ids(stats, notify)
     if name == "bytes":
-        return name, byte_tokenizer()
+        return name, tokenization.byte_tokenizer()
     if name == "bpe":
-        return name, trained_tokenizer(stats.training_texts(held_out, BPE_TRAINING_BYTES), size)
+        return name, tokenization.trained_tokenizer(stats.training_texts(held_out, BPE_TRAINING_BYTES), size)
     if name != "gpt2":
-        return name, hf_tokenizer(name)
+        return name, tokenization.hf_tokenizer(name)
     try:
-        return name, gpt2_tokenizer(size)
+        return name, tokenization.gpt2_tokenizer(size)
     except UserError as error:
         if is_asked:
             raise
         notify(error.problem.after("This run reads plain bytes, and so learns more slowly."))
-        return "bytes", byte_tokenizer()
+        return "bytes", tokenization.byte_tokenizer()
 
 
 def _tokenizer_of_ids(stats: DatasetStats, notify: Notify) -> tuple[str, Tokenizer]:
@@ -192,4 +184,4 @@ def _tokenizer_of_ids(stats: DatasetStats, notify: Notify) -> tuple[str, Tokeniz
                 Remedy("Train on the text itself, and set $tokenizer to bytes."),
             )
     notify(Problem("The data is token ids, taken to be GPT-2's.", Remedy("If they are not, set $tokenizer.")))
-    return "gpt2", gpt2_tokenizer(GPT2_SIZE)
+    return "gpt2", tokenization.gpt2_tokenizer(GPT2_SIZE)
