@@ -24,6 +24,17 @@ from tests.runs import sample_text, wait_until
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
 
+# File by file, because a mirror of the Hub may not list a repo at a commit, as `snapshot_download` asks it to.
+DOWNLOAD = """
+import fnmatch, sys, huggingface_hub as hub
+name, *patterns = sys.argv[1:]
+folder = hub.cached_assets_path("nanogpt", "tests", name)
+for file in hub.list_repo_files(name):
+    if "/" not in file and any(fnmatch.fnmatch(file, pattern) for pattern in patterns):
+        hub.hf_hub_download(name, file, local_dir=folder)
+print(folder)
+"""
+
 
 def pytest_collection():
     gc.disable()
@@ -106,8 +117,8 @@ def real_model(hub):
     """Copies a model from the real Hub to the loopback one, and gives its folder."""
 
     def fetch(name, patterns=("*.json", "merges.txt", "model.safetensors")):
-        code = f"import huggingface_hub as h; print(h.snapshot_download({name!r}, allow_patterns={list(patterns)}))"
-        result = subprocess.run([sys.executable, "-c", code], env=outer_environment(), capture_output=True, text=True)
+        command = [sys.executable, "-c", DOWNLOAD, name, *patterns]
+        result = subprocess.run(command, env=outer_environment(), capture_output=True, text=True)
         if result.returncode:
             skip_outside_ci(f"{name} cannot be downloaded")
         folder = Path(result.stdout.strip())
