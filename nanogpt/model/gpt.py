@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from nanogpt.model.interface import Compiler, LanguageModel, packed_mask, trainable_state
+from nanogpt.model.interface import Compiler, LanguageModel, packed_mask, positions_of, trainable_state
 from nanogpt.model.loss import SOFT_CAP, TileFunction, autocast_dtype, head_loss, tile_loss
 
 NORM_EPS = 1e-6
@@ -194,7 +194,7 @@ class Backbone(nn.Module):
     def run_blocks(self, x: Tensor, cache: list[KVCache] | None, positions: Tensor | None) -> Tensor:
         start = cache[0].length if cache else 0
         cos, sin = (table[start : start + x.size(1)].to(x.dtype, copy=True) for table in (self.cos, self.sin))
-        mask = None if positions is None else packed_mask(positions)  # rotary positions are relative: no restart
+        mask = None if positions is None else packed_mask(positions, start)  # rotation is relative: no restart
         run: Callable[..., Tensor] = self.train_block if self.training else Block.forward
         for index, block in enumerate(self.layers):
             x = run(block, x, cos, sin, cache[index] if cache else None, mask)
@@ -238,9 +238,15 @@ class GPT(LanguageModel):
     def logits(self, hidden: Tensor) -> Tensor:
         return SOFT_CAP * torch.tanh(self.lm_head(hidden).float() / SOFT_CAP)
 
-    def next_logits(self, tokens: Tensor, cache: Any = None) -> tuple[Tensor, Any]:
+    def next_logits(self, tokens: Tensor, cache: Any = None, is_real: Tensor | None = None) -> tuple[Tensor, Any]:
         cache = cache or [KVCache(self.config.context) for _ in range(self.config.depth)]
-        return self.logits(self.hidden(tokens, cache)[:, -1]), cache
+        positions = None if is_real is None else positions_of(is_real)
+        return self.logits(self.hidden(tokens, cache, positions)[:, -1]), cache
+
+    def select_rows(self, cache: Any, rows: Tensor) -> Any:
+        for layer in cache:
+            layer.k, layer.v = layer.k[rows], layer.v[rows]
+        return cache
 
     def logits_at(self, tokens: Tensor, mask: Tensor) -> Tensor:
         return self.logits(self.hidden(tokens)[mask])

@@ -18,7 +18,7 @@ from nanogpt.data.chat.packing import FIRST, IGNORED, LABEL
 from nanogpt.errors import UserError
 from nanogpt.io.hub_client import hub, hub_errors
 from nanogpt.model.adapter import BASE_FILES
-from nanogpt.model.interface import Batch, Compiler, LanguageModel, packed_mask, trainable_state
+from nanogpt.model.interface import Batch, Compiler, LanguageModel, packed_mask, positions_of, trainable_state
 from nanogpt.model.modeling_ngram import NGramConfig, NGramForCausalLM
 from nanogpt.model.spec import without_code
 
@@ -44,6 +44,7 @@ class HFModel(LanguageModel):
         self.train_loss = _loss
         self.blocks = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
         _avoid_host_syncs(model)
+        self.pads_anywhere = model.config._attn_implementation == _CAUSAL_SDPA  # a sliding window would count padding
         self.train()
 
     def forward(
@@ -60,9 +61,18 @@ class HFModel(LanguageModel):
             logits = self.hf(inputs, attention_mask=mask, position_ids=positions, use_cache=False).logits
         return _loss(logits, labels.flatten()[kept])
 
-    def next_logits(self, tokens: Tensor, cache: Any = None) -> tuple[Tensor, Any]:
-        output = self.hf(tokens, cache=cache, use_cache=True)
+    def next_logits(self, tokens: Tensor, cache: Any = None, is_real: Tensor | None = None) -> tuple[Tensor, Any]:
+        padding, new = {}, tokens.size(1)
+        if is_real is not None:
+            mask = _causal_mask(is_real, new) if self.pads_anywhere else is_real
+            padding = {"attention_mask": mask, "position_ids": positions_of(is_real)[:, -new:]}
+        with self.hf.get_output_embeddings().register_forward_pre_hook(lambda _, hidden: hidden[0][:, -1:]):
+            output = self.hf(tokens, cache=cache, use_cache=True, **padding)
         return output.logits[:, -1].float(), output.cache
+
+    def select_rows(self, cache: Any, rows: Tensor) -> Any:
+        cache.reorder_cache(rows)
+        return cache
 
     def logits_at(self, tokens: Tensor, mask: Tensor) -> Tensor:
         with self.hf.get_output_embeddings().register_forward_pre_hook(lambda _, hidden: hidden[0][mask][None]):
@@ -93,6 +103,13 @@ def _avoid_host_syncs(model: Any) -> None:
     is_plain &= getattr(config, "is_causal", True)
     if is_plain and config._attn_implementation == "sdpa" and model.is_backend_compatible():
         model.set_attn_implementation(_CAUSAL_SDPA)
+
+
+def _causal_mask(is_real: Tensor, new: int) -> Tensor:
+    """(batch, 1, new, time). Padding attends to itself, because a row with nothing to attend to is not finite."""
+    time = torch.arange(is_real.size(1), device=is_real.device)
+    distance = time[-new:, None] - time
+    return (((distance > 0) & is_real[:, None]) | (distance == 0))[:, None]
 
 
 def _block_forward(block: nn.Module, compiled: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -56,16 +56,22 @@ class Batch(NamedTuple):
         return Batch(*rows)  # type: ignore[arg-type]
 
 
-def packed_mask(positions: Tensor) -> Tensor:
-    """(batch, 1, time, time): each token attends to itself and to the earlier tokens of its own sequence."""
+def packed_mask(positions: Tensor, start: int = 0) -> Tensor:
+    """(batch, 1, new, time): each token from `start` on attends to itself and the earlier ones of its sequence."""
     time = torch.arange(positions.size(1), device=positions.device)
-    distance = time[:, None] - time
-    return ((distance >= 0) & (distance <= positions[:, :, None]))[:, None]
+    distance = time[start:, None] - time
+    return ((distance >= 0) & (distance <= positions[:, start:, None]))[:, None]
+
+
+def positions_of(is_real: Tensor) -> Tensor:
+    """Padding does not count. On the left, each entry of it is thus a sequence of its own."""
+    return (is_real.cumsum(dim=1) - 1).clamp(min=0)
 
 
 class LanguageModel(nn.Module, ABC):
     weights_file = WEIGHTS  # the name under which a checkpoint keeps what `save_weights` writes
     adapter: Config | None = None  # the contents of adapter_config.json, if only an adapter is trained
+    pads_anywhere = False  # `next_logits` takes padding inside a row too, and not only on its left
 
     @abstractmethod
     def forward(
@@ -74,8 +80,15 @@ class LanguageModel(nn.Module, ABC):
         """The loss summed over the labels that are not ignored. The arguments are those of a `Batch`."""
 
     @abstractmethod
-    def next_logits(self, tokens: Tensor, cache: Any = None) -> tuple[Tensor, Any]:
-        """Logits for the token after `tokens` (batch, time), and the cache to pass with that token."""
+    def next_logits(self, tokens: Tensor, cache: Any = None, is_real: Tensor | None = None) -> tuple[Tensor, Any]:
+        """Logits for the token after `tokens` (batch, time), and the cache to pass with that token.
+
+        `is_real` is false at padding. It covers the cached tokens too.
+        """
+
+    @abstractmethod
+    def select_rows(self, cache: Any, rows: Tensor) -> Any:
+        """The cache of those rows of the batch. The old one cannot be used afterwards."""
 
     @abstractmethod
     def logits_at(self, tokens: Tensor, mask: Tensor) -> Tensor:
@@ -100,6 +113,10 @@ class LanguageModel(nn.Module, ABC):
     def base(self) -> AbstractContextManager[Any]:
         """Inside this context a model with an adapter computes as its base model does."""
         raise UserError("Every weight of this model was trained, so it holds no base model.")
+
+    def merged(self) -> "LanguageModel":
+        """The same function at the least cost. This one can neither train nor be its base afterwards."""
+        return self
 
 
 def trainable_state(module: nn.Module) -> dict[str, Tensor]:

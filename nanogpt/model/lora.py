@@ -68,6 +68,10 @@ class LoraModel(hf.HFModel):
         """The stock model with the adapter added into its weights. This one cannot be used afterwards."""
         return self.peft.merge_and_unload()
 
+    def merged(self) -> hf.HFModel:
+        is_exact = self.hf.get_input_embeddings().weight.dtype == torch.float32  # 16 bits would round some of it away
+        return hf.HFModel(self.merge()).eval() if is_exact else self
+
 
 def _keep_rows_on_device(layer: Any) -> None:
     """PEFT copies the ids of the trained tokens from the host in each forward pass, which makes it wait for the GPU."""

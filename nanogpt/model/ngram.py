@@ -116,11 +116,15 @@ class NGramGPT(GPT):
             x, copies = before_blocks(self.ngrams, x, bigrams, tokens, places, head)
             return after_blocks(self.ngrams, self.model.run_blocks(x, cache, positions), copies)
 
-    def next_logits(self, tokens: Tensor, cache: Any = None) -> tuple[Tensor, Any]:
+    def next_logits(self, tokens: Tensor, cache: Any = None, is_real: Tensor | None = None) -> tuple[Tensor, Any]:
         seen, layers = cache or (tokens[:, :0], None)
         tokens = torch.cat((seen, tokens), dim=1)
-        logits, layers = super().next_logits(tokens, layers)
+        logits, layers = super().next_logits(tokens, layers, is_real)
         return logits, (tokens, layers)
+
+    def select_rows(self, cache: Any, rows: Tensor) -> Any:
+        seen, layers = cache
+        return seen[rows], super().select_rows(layers, rows)
 
     def compile_training(self, compiler: Compiler) -> None:
         super().compile_training(compiler)

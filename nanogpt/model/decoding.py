@@ -1,0 +1,74 @@
+"""Greedy replies to a batch of prompts, with a key-value cache.
+
+It gives the text of `transformers`' `generate`, with less work: the start that all prompts share is read once, a reply
+that has ended leaves the batch, and a reply that can only be one of the choices is finished without the model.
+"""
+
+import itertools
+from collections.abc import Callable, Container, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from nanogpt.model.interface import LanguageModel
+
+Ids = list[int]
+
+
+@torch.inference_mode()
+def greedy(
+    model: LanguageModel,
+    prompts: Sequence[Ids],
+    *,
+    max_tokens: int,
+    stop_ids: Container[int],
+    vocabulary: int,
+    choices: Sequence[Ids] = (),
+    before_step: Callable[[], object] = lambda: None,
+) -> list[Ids]:
+    """Each reply, without its stop id. Given `choices`, which each end with a stop id, a reply is one of them."""
+    device, cache = next(model.parameters()).device, None
+    shared = _shared_length(prompts) if model.pads_anywhere else 0
+    if shared:
+        _, cache = model.next_logits(torch.tensor([prompts[0][:shared]], device=device))
+        cache = model.select_rows(cache, torch.zeros(len(prompts), dtype=torch.long, device=device))
+    rests = [torch.tensor(prompt[shared:]) for prompt in prompts]
+    padded = pad_sequence(rests, batch_first=True, padding_value=-1, padding_side="left").to(device)
+    tokens, is_real = padded.clamp(min=0), torch.nn.functional.pad(padded >= 0, (shared, 0), value=True)
+
+    replies: list[Ids] = [[] for _ in prompts]
+    running = replies  # those in the batch
+    while running:
+        before_step()
+        logits, cache = model.next_logits(tokens, cache, is_real)
+        if choices:
+            _extend_within(choices, running, logits)
+        else:
+            for reply, token in zip(running, logits[:, :vocabulary].argmax(dim=1).tolist(), strict=True):
+                reply.append(token)
+        rows = [row for row, reply in enumerate(running) if reply[-1] not in stop_ids and len(reply) < max_tokens]
+        if 0 < len(rows) < len(running):
+            kept = torch.tensor(rows, device=device)
+            cache, is_real = model.select_rows(cache, kept), is_real[kept]
+        running = [running[row] for row in rows]
+        tokens = torch.tensor([reply[-1:] for reply in running], device=device)
+        is_real = torch.nn.functional.pad(is_real, (0, 1), value=True)
+    return [reply[:-1] if reply[-1] in stop_ids else reply for reply in replies]
+
+
+def _shared_length(prompts: Sequence[Ids]) -> int:
+    """Of the start that they all have. Each keeps its last token, whose logits are needed."""
+    columns = zip(*(prompt[:-1] for prompt in prompts), strict=False)
+    return sum(1 for _ in itertools.takewhile(lambda tokens: len(set(tokens)) == 1, columns))
+
+
+def _extend_within(choices: Sequence[Ids], replies: Sequence[Ids], logits: Tensor) -> None:
+    """Add to each reply the likeliest token that leads to a choice, and the rest of that if it is the only one."""
+    length = len(replies[0])
+    tokens = sorted({choice[length] for choice in choices if len(choice) > length})
+    for reply, row in zip(replies, logits[:, tokens].tolist(), strict=True):
+        logit, possible = dict(zip(tokens, row, strict=True)), [each for each in choices if each[:length] == reply]
+        best = max((choice[length] for choice in possible), key=logit.__getitem__)
+        first, *others = (choice for choice in possible if choice[length] == best)
+        reply += [best] if others else first[length:]
