@@ -9,6 +9,7 @@ _HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9_.-]{16,}")
 # How the terminal and the log spell a name in a remedy. Any other is a setting, and keeps its name.
 _IN_A_TERMINAL = {
     **{name: f"--{name.replace('_', '-')}" for name in ("init_from", "data", "val_data", "more", "until_step", "best")},
+    "column": "--column",
     "hub": "--hub",
     "keep_local": "--keep local",
     "keep_hub": "--keep hub",

@@ -69,6 +69,9 @@ class Settings(BaseModel):
         "The system prompt for conversations that have none. Taken from the data if all rows share one.",
         max_length=MAX_SYSTEM_PROMPT,
     )
+    replay: float = setting(
+        0.0, "Share of general conversations, which keep what a chat model knew. Automatic unless set.", ge=0, le=0.75
+    )
     sheet: str | None = setting(None, "The sheet of a workbook to read. Needed only if several could be meant.")
     encoding: str | None = setting(None, "The encoding of text files, if not UTF-8, UTF-16 or Windows-1252.")
     val_share: float = setting(0.05, "Share held out. For under 1,000 conversations, only if set.", gt=0, le=0.5)

@@ -40,7 +40,7 @@ def resolve_source(
     A format without random access is converted to `copy`.
     """
     if name == SAMPLE:
-        return _kept(name, read_sample(reading), copy), validation
+        return keep_source(name, read_sample(reading), copy), validation
     if is_on_hub(name):
         train, own = hub_datasets.choose_splits(name, reading, split)
         if own and not validation:
@@ -58,7 +58,7 @@ def resolve_source(
 def resolve_validation(name: str, reading: ReadOptions, copy: Path) -> Source:
     """A source that is named to validate on: its validation split, if it has one."""
     if name == SAMPLE:
-        return _kept(name, read_sample(reading), copy)
+        return keep_source(name, read_sample(reading), copy)
     if is_on_hub(name):
         train, own = hub_datasets.choose_splits(name, reading, None)
         return _resolve_hub(own or train, reading, copy)
@@ -72,7 +72,7 @@ def resolve_uploads(
 
     def kept(paths: Sequence[Path], copy: Path) -> Source:
         check_files(paths)
-        return _kept(selection.printable(f"upload: {selection.some(paths)}"), read_files(paths, reading), copy)
+        return keep_source(selection.printable(f"upload: {selection.some(paths)}"), read_files(paths, reading), copy)
 
     found = selection.split_by_name({path: [path.name] for path in uploads})
     paths, held_out = for_training(found, reading.notify, has_validation=bool(validation))
@@ -86,7 +86,7 @@ def local_files(name: str, reading: ReadOptions) -> list[Path]:
     return paths
 
 
-def _kept(name: str, pieces: Iterator[Piece], copy: Path) -> Source:
+def keep_source(name: str, pieces: Iterator[Piece], copy: Path) -> Source:
     """Store a source that cannot be read again later, such as an upload, in `copy`."""
     _, is_chat = write_shard(pieces, copy, name, cut_finer=True)
     file = File(path=copy.name, size=copy.stat().st_size, digest=digest(copy))

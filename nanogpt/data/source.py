@@ -3,7 +3,6 @@
 import hashlib
 import operator
 from pathlib import Path
-from typing import Literal
 
 import xxhash
 from pydantic import BaseModel, ConfigDict, Field
@@ -59,7 +58,7 @@ class Source(FrozenModel):
     rules: int = Field(RULES, le=RULES)
     # The run's converted copy of a source that cannot be read in place. A record may come from the Hub, so
     # only these names are allowed.
-    copy_name: Literal["train.parquet", "validation.parquet"] | None = None
+    copy_name: str | None = Field(None, pattern=r"^(train|validation)(-[0-9]{1,19}){0,2}\.parquet$")
     kept: bool = False  # there is no original, as with an upload, so `files` describes the copy
     copy_digest: str = Field("", exclude_if=operator.not_)  # of the copy's bytes, if the run recorded it
     text_digest: str = Field("", exclude_if=operator.not_)  # of its pieces, however they are stored; likewise

@@ -17,6 +17,7 @@ from nanogpt.data.chat.template import ChatTemplate
 from nanogpt.data.corpus import WINDOW_BLOCKS, Corpus, ShardBlock, T, band_blocks, bands, shuffled
 from nanogpt.data.readers import Piece
 from nanogpt.data.readers.records import LONG_CONVERSATION, conversations_in
+from nanogpt.data.replay import Replay
 from nanogpt.data.shards import joined, size_of
 from nanogpt.data.source import Source
 from nanogpt.data.stream import Span, measured_tokens, tokenize, without
@@ -174,7 +175,7 @@ class ChatStats:
         """In tokens, up to one more than `_MEASURED_TOKENS`. One that is not trained on has none."""
         return [_MEASURED_TOKENS + 1 if is_cut else len(each.ids) if each else 0 for each, is_cut in self._fitted]
 
-    def fit(self, context: int) -> tuple[int, list[str]]:
+    def fit(self, context: int, replay: Replay) -> tuple[int, list[str]]:
         """The rows in an epoch, and a notice of the conversations that are too long."""
         row = context + 1
         whole = {n: each for n, (each, cut) in enumerate(self._fitted) if each and not cut and len(each.ids) <= row}
@@ -190,7 +191,8 @@ class ChatStats:
                 Remedy("Raise $context, or shorten them."),
             )
         which = "conversations" if fitter.seen == self.total else f"conversations sampled from about {self.total:,}"
-        return round(len(pack(shuffled(kept, 0), row)) * self.total / fitter.seen), list(fitter.notices(which))
+        rows = pack(replay.mixed_into(shuffled(kept, 0), 0), row)
+        return round(len(rows) * self.total / fitter.seen), list(fitter.notices(which))
 
 
 class ValidationRows(NamedTuple):

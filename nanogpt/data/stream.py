@@ -14,6 +14,7 @@ from nanogpt.data.chat.template import ChatTemplate, Rendered
 from nanogpt.data.corpus import WINDOW_BLOCKS, Corpus, Cursor, ShardBlock, T, permutation, shuffled, windows
 from nanogpt.data.readers import Piece
 from nanogpt.data.readers.records import PIECE_LENGTH, conversations_in
+from nanogpt.data.replay import Replay
 from nanogpt.data.shards import joined, write_shard
 from nanogpt.data.tokenizer import Tokenizer, Tokens
 from nanogpt.errors import Remedy, UserError
@@ -94,7 +95,13 @@ def token_stream(
 
 
 def chat_stream(
-    corpus: Corpus, template: ChatTemplate, held_out: Sequence[Span], seed: int, row: int, start: Cursor
+    corpus: Corpus,
+    template: ChatTemplate,
+    held_out: Sequence[Span],
+    seed: int,
+    row: int,
+    start: Cursor,
+    replay: Replay | None = None,
 ) -> Generator[tuple[Cursor, Tokens], None, None]:
     """As `token_stream`. A window's conversations are shuffled and packed into whole rows, and the rows shuffled."""
 
@@ -102,7 +109,7 @@ def chat_stream(
         return Fitter(template, row).fit(conversations_in(pieces))
 
     for cursor, conversations in _shuffled_windows(corpus, held_out, seed, start, render):
-        tokens = pack(conversations, row).ravel()
+        tokens = pack(replay.mixed_into(conversations, seed, *cursor[:3], 2) if replay else conversations, row).ravel()
         _shuffle_rows(tokens, row, seed, cursor)
         yield cursor, tokens[cursor.offset :]
 

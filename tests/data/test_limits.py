@@ -15,6 +15,7 @@ from nanogpt.data.chat.template import ChatTemplate
 from nanogpt.data.description import chat_preview
 from nanogpt.data.readers import ReadOptions, excel, read_records
 from nanogpt.data.readers.records import conversations_in
+from nanogpt.data.replay import Replay
 from nanogpt.data.split import ChatStats, DatasetStats, validation_rows, validation_text
 from nanogpt.data.tokenizer import Tokenizer, byte_tokenizer
 from nanogpt.errors import UserError
@@ -54,7 +55,7 @@ def test_a_huge_conversation_is_named_and_counted_and_the_others_train(tmp_path,
     validation = list(conversations_in(validation_text(stats.corpus, None, held_out)))
     assert any(f"line {place + 1}" in notice for notice in said)
     assert training.total >= 55
-    assert training.fit(256)[0] > 0
+    assert training.fit(256, Replay(training.template, 0, 257))[0] > 0
     assert any(each in GOOD for each in validation)
     list(fitter.fit(training.conversations + validation))
     assert (fitter.seen, fitter.left_out, fitter.cut) == (61, left_out, 1 - left_out)

@@ -37,7 +37,7 @@ def requirements() -> list[str]:
 
 
 def space_files() -> dict[str, bytes]:
-    sources = [path for path in sorted(_PACKAGE.rglob("*")) if path.suffix in (".py", ".css", ".js")]
+    sources = [path for path in sorted(_PACKAGE.rglob("*")) if path.suffix in (".py", ".css", ".js", ".csv", ".txt")]
     package = metadata.distribution("nanogpt")
     installed = [Path(str(file.locate())) for file in package.files or () if file.match("share/nanogpt/app.py")]
     app = _PACKAGE.parent / "app.py" if (_PACKAGE.parent / "pyproject.toml").exists() else installed[0]

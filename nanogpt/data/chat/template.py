@@ -151,6 +151,13 @@ class ChatTemplate:
         text = _plain(self._text(messages, add_generation_prompt=True))
         return self._ids(self._encoder.encode(text, add_special_tokens=False))
 
+    def answer(self, text: str) -> list[int]:
+        """The ids that the assistant writes for `text`. The last is the one that ends its turn."""
+        ids, is_label, _ = self.render([{"role": "user", "content": "?"}, {"role": "assistant", "content": text}])
+        written, stop_ids = ids[is_label].tolist(), self.stop_ids()
+        end = next((n for n, token in enumerate(written) if token in stop_ids), None)
+        return [*written, min(stop_ids)] if end is None else written[: end + 1]
+
     def stop_ids(self) -> set[int]:
         """The tokenizer's own, and the special tokens that end an answer but not a thought."""
         ends = {alias for ending in self.turns.endings for alias in SPECIAL.findall(ending)[-1:]}

@@ -8,6 +8,7 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 import numpy as np
 
 from nanogpt.config.settings import Settings
+from nanogpt.data.answers import Example, labels_of, other_habit
 from nanogpt.data.chat.packing import Fitter, pack
 from nanogpt.data.chat.prompts import (
     TURN_TOKENS,
@@ -23,13 +24,15 @@ from nanogpt.data.description import chat_preview
 from nanogpt.data.earlier_rules import stored_template
 from nanogpt.data.readers import Piece
 from nanogpt.data.readers.records import Conversation, Message, conversations_in
-from nanogpt.data.split import MAX_VALIDATION_TOKENS, ChatStats, ValidationRows, overlap, validation_rows
+from nanogpt.data.replay import QUESTIONS, Replay
+from nanogpt.data.split import MAX_VALIDATION_TOKENS, MEASURED, ChatStats, ValidationRows, overlap, validation_rows
 from nanogpt.data.stream import Span, chat_stream
 from nanogpt.data.tasks.task import Arrays, Measure, Prompt, Survey, Task
 from nanogpt.data.tokenizer import Tokenizer, Tokens
-from nanogpt.errors import Notify, Remedy, UserError
+from nanogpt.errors import Notify, Problem, Remedy, UserError
 
 _SHOWN_CHARACTERS = 300  # of a sample's question
+SMALL_SHEET = 100  # conversations
 
 
 class ChatSurvey(Survey):
@@ -48,6 +51,18 @@ class ChatSurvey(Survey):
     def held_out(self) -> tuple[Span, ...]:
         return self._drawn.rows if self._drawn and self._drawn.are_held_out else ()
 
+    @functools.cached_property
+    def _examples(self) -> list[Example]:
+        return [Example.of(messages) for messages in itertools.islice(conversations_in(self.stats.pieces), MEASURED)]
+
+    @property
+    def is_small_sheet(self) -> bool:
+        return len(self._examples) < SMALL_SHEET
+
+    @functools.cached_property
+    def bar_to_replay(self) -> str | None:
+        return None if labels_of(self._examples) else other_habit(self._examples, QUESTIONS)
+
     def measure(self, settings: Settings, tokenizer: Tokenizer | None) -> Measure:
         name = settings.tokenizer
         if tokenizer is None:
@@ -60,12 +75,14 @@ class ChatSurvey(Survey):
 
         @functools.cache
         def tokens(context: int) -> int:
-            rows, notices = chat.fit(context)
+            rows, notices = chat.fit(context, Replay(chat.template, settings.replay, context + 1))
             for notice in notices:
                 self.notify(notice)
             return rows * (context + 1)
 
-        return Measure(name, tokenizer, tokens, tokens, chat.total, chat.lengths(), prompt)
+        return Measure(
+            name, tokenizer, tokens, tokens, chat.total, chat.lengths(), prompt, bool(labels_of(self._examples))
+        )
 
     def _shared_system_prompt(self) -> str | None:
         pieces = self.stats.corpus.pieces() if self.stats.corpus.copy else self.stats.pieces
@@ -76,6 +93,12 @@ class ChatSurvey(Survey):
             yield from overlap(self.stats, self.held_out, text)
         if self._drawn:
             yield self._drawn.notice
+        if settings.init_from and "replay" not in self.asked and self.bar_to_replay:
+            yield Problem(
+                f"Nearly every answer has {self.bar_to_replay} in it. General questions are not mixed in, since they "
+                "would teach the model to answer otherwise, so it may forget some of what it knew.",
+                Remedy("To mix them in all the same, set $replay to 0.2."),
+            )
 
     def preview(self, measure: Measure) -> list[Segment]:
         template = ChatTemplate(with_system_prompt(measure.tokenizer, measure.system_prompt))
@@ -97,10 +120,14 @@ class Chat(Task):
     def template(self) -> ChatTemplate:
         return stored_template(with_system_prompt(self.tokenizer, self.system_prompt), self.rules)
 
+    @functools.cached_property
+    def replay(self) -> Replay:
+        return Replay(self.template, self.replay_share, self.context + 1)
+
     def stream(
         self, corpus: Corpus, held_out: Sequence[Span], seed: int, start: Cursor
     ) -> Generator[tuple[Cursor, Tokens], None, None]:
-        return chat_stream(corpus, self.template, held_out, seed, self.context + 1, start)
+        return chat_stream(corpus, self.template, held_out, seed, self.context + 1, start, self.replay)
 
     def validation(self, text: Iterable[Piece], notify: Notify = lambda _: None) -> tuple[Arrays, float]:
         """Packed rows, and the conversations in them as JSON: samples and other models' scores need the text."""

@@ -45,6 +45,7 @@ class Measure:
     examples: int | None = None  # to train on. None for running text, which may be cut anywhere.
     lengths: Sequence[int] = ()  # of some of the examples, in tokens
     system_prompt: str | None = None
+    has_labels: bool = False  # for answers
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,15 @@ class Survey(ABC):
     @abstractmethod
     def validation_rows(self) -> tuple[Span, ...]:
         """Of the training data. There are none if the validation has a source of its own."""
+
+    @property
+    def is_small_sheet(self) -> bool:
+        return False
+
+    @property
+    def bar_to_replay(self) -> str | None:
+        """What nearly every answer has, and general replies would lack."""
+        return None
 
     @property
     def held_out(self) -> tuple[Span, ...]:
@@ -97,9 +107,15 @@ class Task(ABC):
     is_packed: ClassVar[bool]  # its rows are laid out as in data/chat/packing.py
 
     def __init__(
-        self, tokenizer: Tokenizer, context: int, system_prompt: str | None = None, rules: int = RULES
+        self,
+        tokenizer: Tokenizer,
+        context: int,
+        system_prompt: str | None = None,
+        rules: int = RULES,
+        replay: float = 0,
     ) -> None:
         self.tokenizer, self.context, self.system_prompt, self.rules = tokenizer, context, system_prompt, rules
+        self.replay_share = replay
 
     @classmethod
     def fitted(cls, tokenizer: Tokenizer) -> Tokenizer:
