@@ -98,6 +98,11 @@ def repo_named(name: str, home: Path | None = None) -> str | None:
     return next((each.hub_repo for each in runs if each.run == name and not each.is_on_disk), None)
 
 
+def is_run(name: str, home: Path | None = None) -> bool:
+    """On this disk, or only on the Hub."""
+    return any(run.name == name for run in checkpoint.local_runs(home)) or repo_named(name, home) is not None
+
+
 def open_run(name: str, home: Path | None = None) -> RunFolder:
     """The run on this disk, downloaded first if only the Hub holds it. This needs no write access."""
     [entry] = find([name], home)

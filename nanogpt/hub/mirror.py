@@ -14,10 +14,10 @@ from nanogpt.errors import Unreachable, UserError, explain
 from nanogpt.export import card
 from nanogpt.hub import history, last_start
 from nanogpt.hub.choice import Choice, Diverged, choose, require_not_behind
-from nanogpt.hub.pull import fetch_parts
+from nanogpt.hub.pull import fetch_parts, pull_notes
 from nanogpt.hub.remote import Remote, account, ensure_model_repo, ensure_private_repo, inspect, peek
 from nanogpt.hub.repos import SQUASH_MARK, SQUASH_NOTE, Repo
-from nanogpt.store import checkpoint, inventory, lock, metrics, privacy, scores, stages
+from nanogpt.store import checkpoint, inventory, lock, metrics, privacy, report, scores, stages
 from nanogpt.store.checkpoint import ALL_FILES, Checkpoint
 from nanogpt.store.inventory import Files, Part, named
 from nanogpt.store.live import Activity, HubStatus
@@ -84,8 +84,10 @@ def _upload(
     """Whatever the Hub lacks: to the private repo first, and then in the commit that makes it the run."""
     record, folder, model, parts = snapshot.record, snapshot.folder, remote.model, inventory.parts(snapshot)
     model.download(card.INPUTS, folder)
+    pull_notes(run, remote)  # another machine's, which this push must not replace
     results = inventory.add_results(run, snapshot)
     public, withheld = privacy.divide(snapshot)
+    results = {name: path for name, path in results.items() if name not in withheld}
     riders = named(folder, card.write(folder, run.name, public.record, remote.record))  # no reason for a commit
     if sum(1 for _ in metrics.rows_after(folder / metrics.FILE, 0)) < record.step:
         riders[metrics.FILE] = results.pop(metrics.FILE)  # it has gaps
@@ -105,7 +107,7 @@ def _upload(
         is_ours = remote.record is None and status and status.created and status.repo == model.id
         mark = {SQUASH_MARK: SQUASH_NOTE} if is_ours else {}
         is_ahead = choose(record, remote.record) is Choice.PUSH
-        reason = "" if is_ahead else ", scored" if changed.keys() == {scores.FILE} else ", repaired"
+        reason = "" if is_ahead else ", scored" if changed.keys() <= {scores.FILE, report.FILE} else ", repaired"
         model.commit({**changed, **riders, **mark}, stale, f"Step {record.progress}{reason}")
 
 
@@ -148,7 +150,7 @@ def _private_notes(
     is_due = ending or last_start.FILE not in private.files or time.time() - private.modified > NOTES_INTERVAL
     # A Start that had nothing to do leaves the repos alone.
     did_something = ending and ((status and status.owes_push) or ending.state in ("out_of_quota", "failed"))
-    if notes.keys() & {privacy.WITHHELD, privacy.SCORES} or (has_news and is_due) or did_something:
+    if notes.keys() - {privacy.SAMPLES} or (has_news and is_due) or did_something:
         return {**notes, last_start.FILE: last_start.content(run, ending)}
     return {}
 

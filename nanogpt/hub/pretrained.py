@@ -72,6 +72,11 @@ class Pretrained:
         return context_of(self.config) or 2048
 
     @property
+    def chats(self) -> bool:
+        """With a template of its own."""
+        return bool(self.tokenizer.chat_template) and not self.turn_tokens
+
+    @property
     def spec(self) -> ModelSpec:
         return spec_for_config(self.config)
 

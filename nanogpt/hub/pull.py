@@ -10,7 +10,7 @@ from nanogpt.errors import UserError
 from nanogpt.hub import last_start
 from nanogpt.hub.remote import Remote, damaged, look_private
 from nanogpt.hub.repos import Repo
-from nanogpt.store import checkpoint, inventory, metrics, named_data, privacy, scores, stages
+from nanogpt.store import checkpoint, corrections, inventory, metrics, named_data, privacy, report, scores, stages
 from nanogpt.store.checkpoint import ALL_FILES, MANIFEST, Checkpoint, Damaged
 from nanogpt.store.inventory import Part
 from nanogpt.store.record import Record
@@ -55,7 +55,18 @@ def _pull_results(run: RunFolder, remote: Remote, folder: Path) -> None:
     if remote.private and remote.private.download([privacy.SCORES], folder):
         (folder / privacy.SCORES).replace(folder / scores.FILE)
         scores.merge(folder, run.folder)
+    pull_notes(run, remote)
     last_start.restore(run, remote)
+
+
+def pull_notes(run: RunFolder, remote: Remote) -> None:
+    """The report and the corrections. They change without a checkpoint, so they are merged with this disk's."""
+    with checkpoint.scratch(run, "snapshot") as folder:
+        for repo in remote.repos:
+            for name in repo.download([report.FILE, privacy.REPORT], folder):
+                report.merge(report.file_in(folder, name), run.folder)
+        if remote.private and remote.private.download([corrections.FILE], folder):
+            corrections.merge(folder, run.folder)
 
 
 def fetch_parts(run: RunFolder, parts: Iterable[Part], repos: Sequence[Repo]) -> list[Part]:

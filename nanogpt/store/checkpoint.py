@@ -101,7 +101,8 @@ class Checkpoint:
     def task(self, kind: type[Task] | None = None) -> Task:
         """The run's own, or another `kind` with the run's tokenizer, context and system prompt."""
         record, tokenizer = self.record, Tokenizer.load(self.folder)
-        return (kind or record.task)(tokenizer, record.settings.context, record.system_prompt, record.data.train.rules)
+        s, rules = record.settings, record.data.train.rules
+        return (kind or record.task)(tokenizer, s.context, record.system_prompt, rules, s.replay)
 
     def add_system_prompt(self) -> None:
         """Write it into a snapshot's chat template, for whatever chats with the model or exports it. A run's own files

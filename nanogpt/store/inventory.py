@@ -12,9 +12,9 @@ import xxhash
 
 from nanogpt.data.source import digest
 from nanogpt.model.adapter import BASE_FOLDER, Base
-from nanogpt.store import metrics, scores, stages
+from nanogpt.store import corrections, metrics, report, scores, stages
 from nanogpt.store.checkpoint import Checkpoint
-from nanogpt.store.record import VALIDATION_FILE, FinishedModel, Record
+from nanogpt.store.record import REPLAY_FILE, VALIDATION_FILE, FinishedModel, Record
 from nanogpt.store.run import RunFolder
 
 Files = dict[str, Path]  # by their names in a run's folder, which are also their names on the Hub
@@ -50,7 +50,13 @@ def parts(current: Checkpoint) -> list[Part]:
     record = current.record
     models = [model_part(current, model) for model in record.finished_models]
     copies = [Part(name, "set-aside copy", each, is_private=True) for name, each in record.set_aside.items()]
-    return [*data_parts(record), *filter(None, [base_part(current)]), *models, *copies]
+    return [*data_parts(record), *filter(None, [replay_part(record), base_part(current)]), *models, *copies]
+
+
+def replay_part(record: Record) -> Part | None:
+    """The base model's replies to general questions. They may echo the system prompt, or how the answers begin."""
+    digest = record.data.replay_digest
+    return Part(f"data/{REPLAY_FILE}", "replay", digest, not record.settings.share_data) if digest else None
 
 
 def base_part(current: Checkpoint) -> Part | None:
@@ -92,13 +98,15 @@ def on_disk(run: RunFolder, snapshot: Checkpoint, wanted: Iterable[Part]) -> Fil
 
 
 def add_results(run: RunFolder, snapshot: Checkpoint) -> Files:
-    """Copy the metrics up to a snapshot's step, and the scores, into its folder."""
+    """Copy the metrics up to a snapshot's step, the scores, the report and the corrections into its folder."""
     copy = snapshot.folder / run.metrics.name
     if run.metrics.exists():
         shutil.copyfile(run.metrics, copy)
     copy.touch()
     metrics.truncate(copy, snapshot.record.step)
-    return named(snapshot.folder, [copy.name, *scores.merge(run.folder, snapshot.folder)])
+    report.merge(report.file_in(run.folder), snapshot.folder)
+    merged = [*scores.merge(run.folder, snapshot.folder), *corrections.merge(run.folder, snapshot.folder)]
+    return named(snapshot.folder, [copy.name, *merged, *[report.FILE] * (snapshot.folder / report.FILE).exists()])
 
 
 def named(folder: Path, names: Iterable[str]) -> Files:

@@ -15,10 +15,10 @@ from nanogpt import units
 from nanogpt.data.source import FrozenModel
 from nanogpt.errors import Problem, Remedy
 from nanogpt.io.files import atomic_write
-from nanogpt.store.phase import Count, Seconds
+from nanogpt.store.phase import Count, Seconds, Share
 
 State = Literal["new", "running", "paused", "out_of_quota", "finished", "failed"]
-Section = Literal["restore", "compile", "steps", "validate", "save"]
+Section = Literal["restore", "compile", "steps", "validate", "save", "reply"]
 
 _SECTION_LABELS: dict[Section, str] = {
     "restore": "Loading the checkpoint",
@@ -26,6 +26,7 @@ _SECTION_LABELS: dict[Section, str] = {
     "steps": "Training",
     "validate": "Validating",
     "save": "Saving",
+    "reply": "Writing replies",
 }
 
 
@@ -103,6 +104,7 @@ class Report(FrozenModel):
     id: str
     began: Seconds  # time.monotonic()
     section: Section = "restore"
+    done: Share = 0  # of its replies
     ended: bool = False
     seconds: dict[Section, float] = {}
     notices: tuple[Told, ...] = ()
@@ -190,7 +192,7 @@ class LiveStatus:
     def describe(self) -> str:
         """What a running run is busy with."""
         if report := self.running_job():
-            return _SECTION_LABELS[report.section]
+            return _SECTION_LABELS[report.section] + f": {report.done:.0%}" * (report.section == "reply")
         activity = self.activity.read()
         return activity.message if activity else "Starting"
 

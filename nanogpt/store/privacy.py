@@ -7,7 +7,7 @@ from typing import Any
 from nanogpt.config.settings import COLUMNS, FINEWEB_EDU, HUB_PREFIX, REPO_ID, Settings
 from nanogpt.data.readers.records import ChatColumns
 from nanogpt.data.source import FrozenModel, Source
-from nanogpt.store import checkpoint, metrics, scores
+from nanogpt.store import checkpoint, corrections, metrics, report, scores
 from nanogpt.store.checkpoint import Checkpoint
 from nanogpt.store.inventory import Files, named
 from nanogpt.store.record import PRIVATE, Record
@@ -15,6 +15,7 @@ from nanogpt.store.record import PRIVATE, Record
 WITHHELD = "withheld.json"
 SAMPLES = "samples.jsonl"
 SCORES = "scores-with-files.json"
+REPORT = "report-with-rows.json"
 
 _PUBLIC_NAME = rf"({HUB_PREFIX})?{REPO_ID}|gpt2|bpe|bytes"  # of a model or a tokenizer; a folder's is absolute
 
@@ -70,6 +71,11 @@ def divide(snapshot: Checkpoint) -> tuple[Checkpoint, Files]:
     if not public.settings.share_data:
         taken += [SCORES] * scores.hide_files(folder, PRIVATE, folder / SCORES)
         taken += [SAMPLES] * metrics.take_samples(folder / metrics.FILE, folder / SAMPLES)
+    if whole := report.file_in(folder).read():
+        (folder / report.FILE).replace(folder / REPORT)
+        (folder / report.FILE).write_text(whole.figures().model_dump_json(indent=1), encoding="utf-8")
+        taken += [REPORT] * bool(whole.rows)
+    taken += [corrections.FILE] * (folder / corrections.FILE).exists()
     checkpoint.rewrite(snapshot, public)
     return Checkpoint.read(folder), named(folder, taken)
 

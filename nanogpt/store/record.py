@@ -15,6 +15,7 @@ from nanogpt.data.tasks import Task, task_of
 from nanogpt.store.phase import Count, Phase, Seconds
 
 VALIDATION_FILE = "validation.safetensors"  # in the run's data folder
+REPLAY_FILE = "replay.bin"  # likewise
 PRIVATE = "(private)"  # in a redacted record, in place of a name, a path or a prompt
 
 SetAsideName = Annotated[str, Field(pattern=r"^set-aside/step-[0-9a-f-]{1,60}$")]
@@ -29,6 +30,8 @@ class Data(FrozenModel):
     validation_digest: str  # of the file of its tokens
     bytes_per_token: float = Field(gt=1e-9, allow_inf_nan=False)  # of the validation text
     tokens: Count  # in an epoch
+    replay_digest: str | None = None  # of the table of general replies, once a step has used it
+    corrections: tuple[str, ...] = ()  # the ids of those that have been added to `train`
 
     @property
     def validation_rows(self) -> tuple[Span, ...]:

@@ -21,7 +21,8 @@ _OWN_PATHS = (  # in a run's folder
     *("checkpoint-[0-9]*", "checkpoint-[0-9]*/*", "checkpoint-[0-9]*/best/*", "data", "data/*"),
     *("metrics.jsonl", "results.json", "log.txt", _OLDER_LOG, "milestones", "set-aside", "tensorboard"),
     *("scores.json", "stages", "stages/*", "stages/*/*"),
-    *(".lock", ".lock-guard", ".stop", ".*.json"),
+    *("report.json", "corrections.json", ".replies", ".replies/*", ".replies/*/*"),
+    *(".lock", ".lock-guard", ".corrections-lock", ".stop", ".*.json"),
 )
 
 

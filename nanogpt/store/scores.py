@@ -24,6 +24,13 @@ HOW_TO_READ = (
 Share = Annotated[float, Field(ge=0, le=1)]
 
 
+def wilson_interval(p: float, items: int) -> tuple[float, float]:
+    """At 95%. Unlike two standard errors, it does not shrink to nothing at a share of 0."""
+    k = 1.96**2 / items
+    middle, half = (p + k / 2) / (1 + k), math.sqrt(k * p * (1 - p) + k**2 / 4) / (1 + k)
+    return max(0.0, middle - half), min(1.0, middle + half)
+
+
 class Accuracy(FrozenModel):
     accuracy: Share
     stderr: Share
@@ -32,10 +39,7 @@ class Accuracy(FrozenModel):
 
     @property
     def interval(self) -> tuple[float, float]:
-        """Wilson's, at 95%. Unlike two standard errors, it does not shrink to nothing at an accuracy of 0."""
-        p, k = self.accuracy, 1.96**2 / self.items
-        middle, half = (p + k / 2) / (1 + k), math.sqrt(k * p * (1 - p) + k**2 / 4) / (1 + k)
-        return max(0.0, middle - half), min(1.0, middle + half)
+        return wilson_interval(self.accuracy, self.items)
 
     def __str__(self) -> str:
         low, high = self.interval

@@ -62,6 +62,14 @@ def check_data(run: RunFolder, current: Checkpoint, notify: Notify) -> Record:
     return record.replace(data=check_validation(run, replace(current, record=record), notify))
 
 
+def readable_data(run: RunFolder, current: Checkpoint, notify: Notify) -> Record:
+    """As `check_data`, but a run's own copy will do, even if the file that it was made from has been edited."""
+    record = current.record
+    if has_intact_copy(record.data.train, run.data):
+        return record.replace(data=check_validation(run, current, notify))
+    return check_data(run, current, notify)
+
+
 def _added_files(data: Data) -> list[Path]:
     if data.train.hub or data.train.kept:
         return []
