@@ -19,6 +19,23 @@ RETRY_WAITS = (2, 4, 8, 16, 30)  # seconds
 
 
 @dataclass(frozen=True)
+class Assess:
+    """Make an assistant's report."""
+
+    test: Sequence[Path] = ()  # files of examples, in place of its own
+
+
+@dataclass(frozen=True)
+class Predict:
+    source: Path
+    out: Path
+    column: str | None = None  # of the questions
+
+
+Errand = Assess | Predict
+
+
+@dataclass(frozen=True)
 class TrainRequest:
     run: RunFolder
     overrides: Overrides = field(default_factory=dict)
@@ -28,6 +45,8 @@ class TrainRequest:
     must_be_new: bool = False
     until_step: int | None = None
     more: int | str | None = None  # steps or time, for a finished run
+    add: Sequence[Path] = ()  # files of new rows for an assistant
+    errand: Errand | None = None  # to do in place of training
     keep: Side | None = None  # the copy that wins if the two have diverged
     cap: float | None = None  # on the seconds that ZeroGPU is held
     who: str = ""

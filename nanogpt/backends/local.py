@@ -62,12 +62,13 @@ class Session:
         self.held = 0.0  # seconds on the device so far
         self.cap: float | None = None  # on those seconds
 
-    def book(self, steps: int, cost: Cost, budget_left: float, *, may_compile: bool) -> Booking:
+    def book(self, steps: int, cost: Cost, budget_left: float, *, may_compile: bool, extra: float = 0) -> Booking:
+        """`extra` seconds are for other work in the same job, and are booked if there is room."""
         return Booking(steps, budget_left, is_cut=budget_left < cost.seconds_for(steps))
 
     def run(self, job: Job, booked: Booking) -> Generator[Event, None, Report | None]:
         """None if the job did not run, and the runner should book again."""
-        yield Waiting("Training")
+        yield Waiting(job.title)
         began = time.monotonic()
         report = self.backend.call(job)
         self.held += time.monotonic() - began

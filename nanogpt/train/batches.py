@@ -9,6 +9,8 @@ import numpy as np
 import torch
 
 from nanogpt.data.corpus import Cursor
+from nanogpt.data.replay import fill_slots
+from nanogpt.data.tokenizer import Tokens
 from nanogpt.model.interface import Batch
 from nanogpt.store.record import Record
 from nanogpt.train.distributed import World
@@ -40,6 +42,7 @@ class Batches:
         record: Record,
         device: torch.device,
         world: World,
+        replay: Tokens | None = None,
     ) -> None:
         shape = (steps, record.settings.batch_size, record.settings.context + 1)
         self._windows, self._first_step, self._step_tokens = windows, record.step, math.prod(shape[1:])
@@ -51,6 +54,8 @@ class Batches:
             low, high = max(window.start, start), min(window.end, start + len(flat))
             if low < high:
                 ids = np.fromfile(window.path, dtype, high - low, offset=(low - window.start) * token_bytes)
+                if replay is not None:
+                    fill_slots(ids.view(np.uint32), replay)
                 flat[low - start : high - start] = torch.from_numpy(ids)
         world.broadcast(self._tokens)
         # LABEL is the sign bit. The counts come to the host once, so that no step waits for them.

@@ -2,17 +2,24 @@
 
 import gc
 import traceback
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 
+from nanogpt.data.chat.template import ChatTemplate
+from nanogpt.data.replay import table_of
+from nanogpt.data.source import digest
+from nanogpt.data.tokenizer import Tokenizer
 from nanogpt.errors import UserError
+from nanogpt.io.files import atomic_write
 from nanogpt.store import checkpoint as store
 from nanogpt.store import lock
 from nanogpt.store.live import Report
-from nanogpt.store.record import Record
+from nanogpt.store.record import REPLAY_FILE, Record
 from nanogpt.train import execution as executions
 from nanogpt.train import hardware
 from nanogpt.train.batches import Batches, Window
@@ -22,6 +29,7 @@ from nanogpt.train.compiler import unless_stopped
 from nanogpt.train.distributed import SINGLE_PROCESS, World
 from nanogpt.train.job import Job
 from nanogpt.train.logger import MetricsLogger
+from nanogpt.train.replies import General, Questions, answer
 
 _LOGGED_FRAMES = 8  # of an error that the chunk works around
 
@@ -36,16 +44,37 @@ class Chunk(Job):
     later_steps: int | None  # in each later chunk, for planning a budget; None fills CHUNK_SECONDS
     held_seconds: float  # by the run so far, counting chunks that saved nothing
     eager: bool = False  # compiling has failed in this Start, so this chunk does not try it
+    # Questions that share its request for a GPU:
+    replay: General | None = None  # before the first step
+    exam: Sequence[Questions] = ()  # after the run's last step, as far as there is time
 
     def execute(self, forked_at: float | None = None, world: World = SINGLE_PROCESS) -> Report:
         clock = Clock(self, forked_at, reports=world.is_main)
         with clock.running():
-            _train_with_fallbacks(self, world, clock)
+            if world.broadcast_object(world.is_main and self._has_replay(clock)):
+                _train_with_fallbacks(self, world, clock)
+            if self.exam and (saved := store.latest(self.run)) and saved.record.finished:
+                gc.collect()  # the trainer's tensors
+                answer(self.exam, clock)
         if clock.report.failure and world.size > 1:  # the others may wait in a collective; only the launcher ends them
             raise UserError(clock.report.failure)
         if not forked_at:
             hardware.give_back_freed_memory()
         return clock.report
+
+    def _has_replay(self, clock: Clock) -> bool:
+        """Writes the table of general replies, if that is due. False if there was no time for all of them."""
+        if self.replay is None:
+            return True
+        questions, habit = self.replay
+        if is_answered := answer([questions], clock):
+            current = store.Checkpoint.read(self.checkpoint)
+            table = table_of(questions.replies(current), habit, ChatTemplate(Tokenizer.load(current.folder)))
+            with atomic_write(self.run.data / REPLAY_FILE) as partial:
+                partial.write_bytes(table.tobytes())
+            questions.forget(current)
+            clock.enter("restore")
+        return is_answered
 
     def is_wanted(self) -> bool:
         holder = lock.holder(self.run)
@@ -55,7 +84,11 @@ class Chunk(Job):
 def train_loop(chunk: Chunk, last: store.Checkpoint, device: hardware.Device, world: World, clock: Clock) -> None:
     record, settings = last.record, last.record.settings
     trainer = restore(last, device.torch, world)
-    batches = Batches(chunk.windows, chunk.token_bytes, chunk.steps, record, device.torch, world)
+    replay = None
+    if settings.replay and world.is_main:
+        replay = np.fromfile(file := chunk.run.data / REPLAY_FILE, np.uint32)
+        record = record.replace(data=record.data.model_copy(update={"replay_digest": digest(file)}))
+    batches = Batches(chunk.windows, chunk.token_bytes, chunk.steps, record, device.torch, world, replay)
     end = record.step + chunk.steps
 
     def take_steps(lr_scales: dict[int, float]) -> list[list[float]]:

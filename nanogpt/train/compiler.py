@@ -118,13 +118,17 @@ def preload(checkpoint: Checkpoint, kind: DeviceKind, *, forks: bool) -> None:
         compiles = forks or estimates.run_repays_compiling(record, kind)
     if compiles:
         warm_up(kind)
-    import_model(read_config(checkpoint.folder))
-    if settings.lora_rank:
-        importlib.import_module("nanogpt.model.lora")
+    preload_model(checkpoint)
     if settings.fp8 and importlib.util.find_spec("torchao"):
         importlib.import_module("torchao.float8")
     if settings.tensorboard:
         importlib.import_module("torch.utils.tensorboard")
+
+
+def preload_model(checkpoint: Checkpoint) -> None:
+    import_model(read_config(checkpoint.folder))
+    if checkpoint.record.settings.lora_rank:
+        importlib.import_module("nanogpt.model.lora")
 
 
 class Stopped(Exception):

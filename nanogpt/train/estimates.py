@@ -17,6 +17,8 @@ STARTUP_SECONDS = 2.0  # of a chunk, before it has read any weights
 CHUNK_SECONDS = 60  # of steps, unless the user sets their number
 BUDGET_AIM = 0.96  # the share of a budget that is planned for; the rest is for steps that turn out slower
 _SPARE_SECONDS = 1.0  # for a chunk's reply, and for the scheduler's rounding of a booking
+_EAGER_LAYER_SECONDS = 0.001  # for Python to launch one layer's kernels
+_CPU_BYTES_PER_SECOND = 1e10
 _CPU_ACTIVATION_BYTES = 2**29
 _CPU_TOKENS = 2048  # larger micro-batches fall out of the cache
 
@@ -125,6 +127,23 @@ def save_seconds(s: Settings, parameters: int) -> float:
 def base_seconds(s: Settings, parameters: int, kind: DeviceKind) -> float:
     """To read a frozen base, which every chunk does before its first step."""
     return _frozen_bytes(s, parameters, kind) / DISK_BYTES_PER_SECOND
+
+
+def replies_in_fp32(parameters: int, memory: int) -> bool:
+    return 4 * parameters < memory / 2
+
+
+def reply_token_bytes(s: Settings) -> int:
+    """Of each token in a batch of replies: its keys and values, and one layer's activations."""
+    return 8 * s.depth * _kv_width(s) + 16 * (s.width + s.mlp_width)
+
+
+def reply_seconds(s: Settings, parameters: int, kind: DeviceKind, rows: int, prompt: int, reply: int) -> float:
+    """A batch in fp32, if every reply takes all its tokens. Each step reads the weights, and copies the cache."""
+    flops, traffic = 2 * parameters * rows * (prompt + reply), 4 * parameters + 24 * s.depth * s.width * rows * prompt
+    if kind == "cpu":
+        return flops / CPU_FLOPS + reply * traffic / _CPU_BYTES_PER_SECOND
+    return 2 * flops / ZEROGPU_FLOPS + reply * max(traffic / ZEROGPU_BYTES_PER_SECOND, s.depth * _EAGER_LAYER_SECONDS)
 
 
 def closing_margin(record: Record, step_seconds: float) -> float:

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 from nanogpt.errors import UserError, explain
 from nanogpt.store.live import Report, Section
@@ -23,6 +24,8 @@ class Job(ABC):
     run: RunFolder  # gets its report and its log, and has the file by which it is told to stop
     seconds: float  # at most, from the moment the device is granted
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    title: ClassVar[str] = "Training"
 
     @abstractmethod
     def execute(self, forked_at: float | None = None) -> Report:

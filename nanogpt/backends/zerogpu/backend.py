@@ -87,9 +87,9 @@ class _Session(Session):
         super().__init__(backend)
         self.quota, self.cap, self.controls, self.notify = quota, quota.cap, controls, notify
 
-    def book(self, steps: int, cost: Cost, budget_left: float, *, may_compile: bool) -> Booking:
-        limit = min(self.quota.limit, max(budget_left, math.ceil(cost.seconds_for(1))))
-        if booked := book(steps, cost, allowance=COMPILE_ALLOWANCE * may_compile, limit=limit):
+    def book(self, steps: int, cost: Cost, budget_left: float, *, may_compile: bool, extra: float = 0) -> Booking:
+        limit = min(self.quota.limit, max(budget_left, math.ceil(cost.seconds_for(1))) + extra)
+        if booked := book(steps, cost, allowance=COMPILE_ALLOWANCE * may_compile + extra, limit=limit):
             return booked
         raise EndOfStart(self.quota.used_up())
 

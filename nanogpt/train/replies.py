@@ -1,0 +1,158 @@
+"""The job that answers questions. It saves each batch of replies as it goes, so that a later job writes the rest."""
+
+import itertools
+import json
+import shutil
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import xxhash
+
+from nanogpt.data.answers import Habit
+from nanogpt.errors import UserError
+from nanogpt.io.files import atomic_write
+from nanogpt.model.decoding import Ids, greedy
+from nanogpt.model.folder import load_model
+from nanogpt.model.interface import LanguageModel
+from nanogpt.store import checkpoint
+from nanogpt.store.checkpoint import Checkpoint
+from nanogpt.store.live import Report
+from nanogpt.train import estimates, hardware
+from nanogpt.train.compiler import Stopped
+from nanogpt.train.job import Job, Stopwatch
+
+FOLDER = ".replies"  # in the run's folder
+SPARE_SECONDS = 1.5  # before the deadline
+
+
+@dataclass(frozen=True)
+class Speaker:
+    """Which of a run's models replies. By default it is the latest, whichever that is when the job runs."""
+
+    digest: str | None = None  # tells its replies from those of other weights
+    folder: Path | None = None
+    without_adapter: bool = False
+
+
+@dataclass(frozen=True)
+class Questions:
+    speaker: Speaker
+    prompts: Sequence[Ids]
+    batches: Sequence[Sequence[int]]  # of indices. They are fixed, so that a reply does not depend on where jobs end.
+    max_tokens: int
+    context: int
+    stop_ids: frozenset[int]
+    vocabulary: int
+    choices: Sequence[Ids] = ()
+
+    @cached_property
+    def _digest(self) -> str:
+        asked = [self.prompts, self.batches, self.max_tokens, self.choices]
+        return xxhash.xxh3_64_hexdigest(json.dumps(asked).encode())
+
+    def folder(self, current: Checkpoint) -> Path:
+        weights = self.speaker.digest or current.digests[current.weights_file]
+        return current.folder.parent / FOLDER / f"{weights}-{self._digest}"
+
+    def unanswered(self, current: Checkpoint) -> list[int]:
+        """The numbers of those batches."""
+        return [n for n in range(len(self.batches)) if not (self.folder(current) / f"{n}.json").exists()]
+
+    def replies(self, current: Checkpoint) -> list[Ids]:
+        """In the order of the prompts. A prompt that is in no batch has an empty one."""
+        found: dict[int, Ids] = {}
+        for n, batch in enumerate(self.batches):
+            found |= zip(batch, json.loads((self.folder(current) / f"{n}.json").read_bytes()), strict=True)
+        return [found.get(index, []) for index in range(len(self.prompts))]
+
+    def forget(self, current: Checkpoint) -> None:
+        shutil.rmtree(self.folder(current), ignore_errors=True)
+
+
+class General(NamedTuple):
+    """The questions of replay."""
+
+    questions: Questions
+    habit: Habit  # to put on the replies
+
+
+@dataclass(frozen=True, kw_only=True)
+class Replies(Job):
+    asked: Sequence[Questions]
+
+    title = "Writing replies"
+
+    def execute(self, forked_at: float | None = None) -> Report:
+        watch = Stopwatch(self, forked_at)
+        with watch.running():
+            answer(self.asked, watch)
+        return watch.report
+
+
+def answer(asked: Sequence[Questions], watch: Stopwatch) -> bool:
+    """Returns whether all are answered. It ends sooner at Stop, and at the deadline of the watch's job."""
+    job, current = watch.job, checkpoint.latest(watch.job.run)
+    assert current is not None
+    total = sum(len(questions.batches) for questions in asked)
+    todo = [(questions, n) for questions in asked for n in questions.unanswered(current)]
+    todo.sort(key=lambda each: (str(each[0].speaker.folder), not each[0].speaker.without_adapter))
+    done = total - len(todo)
+
+    def check() -> None:
+        if watch.elapsed + SPARE_SECONDS > job.seconds or job.run.live.stop_requested():
+            raise Stopped
+
+    with suppress(Stopped):
+        for folder, group in itertools.groupby(todo, lambda each: each[0].speaker.folder):
+            check()
+            watch.enter("reply")
+            model = _load(folder or current.folder, current)
+            for questions, n in group:
+                is_base = questions.speaker.without_adapter
+                model = model if is_base else model.merged()  # the base model's questions have come first
+                watch.update(done=done / total)
+                with model.base() if is_base else nullcontext():
+                    replies = _replies(model, questions, questions.batches[n], check)
+                questions.folder(current).mkdir(parents=True, exist_ok=True)
+                with atomic_write(questions.folder(current) / f"{n}.json") as partial:
+                    partial.write_text(json.dumps(replies))
+                done += 1
+            del model  # before the next is loaded
+    return done == total
+
+
+def _load(folder: Path, current: Checkpoint) -> LanguageModel:
+    """In fp32, as a chat with it is, unless that would take most of the device's memory."""
+    record = current.record
+    device = hardware.pick(record.settings.device)
+    hardware.set_up(device, record.settings)
+    precision = "fp32" if estimates.replies_in_fp32(record.parameters, device.memory) else device.precision
+    return load_model(folder, device.torch, hardware.DTYPES[precision], offline=True).to(device.torch).eval()
+
+
+def _replies(model: LanguageModel, questions: Questions, batch: Sequence[int], check: Callable[[], None]) -> list[Ids]:
+    """Out of memory, it takes half the batch at a time."""
+    prompts = [questions.prompts[index] for index in batch]
+    try:
+        return greedy(
+            model,
+            prompts,
+            max_tokens=min(questions.max_tokens, questions.context - max(map(len, prompts))),
+            stop_ids=questions.stop_ids,
+            vocabulary=questions.vocabulary,
+            choices=questions.choices,
+            before_step=check,
+        )
+    except (RuntimeError, MemoryError) as error:
+        if not hardware.is_out_of_memory(error):
+            raise
+        if len(batch) == 1:
+            raise UserError(
+                "Out of memory with one question at a time. The run is safe. Use a larger device."
+            ) from None
+    halves = batch[: len(batch) // 2], batch[len(batch) // 2 :]
+    return [reply for half in halves for reply in _replies(model, questions, half, check)]
