@@ -40,6 +40,7 @@ from nanogpt_benchmarks import trl_baseline
 from nanogpt_benchmarks.compare import summarize
 from nanogpt_benchmarks.drafts import save_draft
 from nanogpt_benchmarks.isolated import in_new_process
+from nanogpt_benchmarks.replies import reply_speeds
 
 OURS = "ours"
 ROUND_SECONDS = 5.0
@@ -76,7 +77,8 @@ class Task:
 
 
 def run_chat_suite(overrides: Overrides, parts: set[str], rounds: int, say: Notify) -> dict[str, Any]:
-    trl_baseline.check_installed()
+    if parts - {"replies"}:
+        trl_baseline.check_installed()
     with tempfile.TemporaryDirectory() as folder:
         run = RunFolder(Path(folder))
         task = _task(overrides, run, say)
@@ -86,13 +88,15 @@ def run_chat_suite(overrides: Overrides, parts: set[str], rounds: int, say: Noti
         results |= {"torch": torch.__version__, "threads": torch.get_num_threads(), **record.execution.model_dump()}
         if "speed" in parts:
             results["chat_speed"] = _speeds(task, rounds, say)
+        if "replies" in parts:
+            results["replies"] = reply_speeds(run, task.start, task.device, rounds, say)
         if "quality" in parts:
             results["chat_loss"] = _losses(task, run, say)
     return results
 
 
 def _task(overrides: Overrides, run: RunFolder, say: Notify) -> Task:
-    new = create.draft(overrides, Backend(), run.data, say)
+    new = create.draft({**overrides, "replay": 0}, Backend(), run.data, say)
     settings, data, corpus = new.record.settings, new.record.data, new.survey.stats.corpus
     if not (new.record.task.takes_messages and settings.lora_rank):
         raise UserError("With --init-from, the benchmark measures LoRA on conversations. Give those as --data.")

@@ -8,12 +8,13 @@ from nanogpt import units
 from nanogpt.config.settings import LENGTHS, MAX_STEPS, DeviceKind, Settings
 from nanogpt.errors import UserError
 from nanogpt.plan.estimate import Cost, total_steps
-from nanogpt.plan.plan import MEMORISING
+from nanogpt.plan.plan import EXAMPLES, MEMORISING, MIN_STEPS, epochs_to_learn
 from nanogpt.store.phase import Phase, Rate
 from nanogpt.store.record import Record
 from nanogpt.train import estimates
 
 MORE_FLOOR = 0.3  # of a later phase's peak. Averaging its weights does the rest, and leaves the next more to gain.
+REVISING_EPOCHS = 4  # over old rows, when new ones are added
 
 
 def first_phase(settings: Settings, steps: int, data_tokens: int) -> Phase:
@@ -105,12 +106,34 @@ def with_more(record: Record, more: More, kind: DeviceKind) -> Record:
         held_before=record.held_seconds,
         val_loss_before=record.val_loss,
     )
-    earlier = (old for old in record.with_phase(end=start).phases if old.start < start)  # one with no step is replaced
     best = record.best and record.best.model_copy(update={"validations_since": 0})
-    longer = record.replace(phases=(*earlier, phase), finished=None, best=best)
+    longer = _with_next(record, phase).replace(best=best)
     if estimates.run_repays_compiling(longer, kind) > estimates.run_repays_compiling(record, kind):
         longer = longer.replace(execution=None)  # the next chunk chooses again
     return longer
+
+
+def passes_for_new_rows(old: int, new: int) -> tuple[float, int]:
+    """The epochs over all rows, and the copies of each new one, which is read as often as in a run of its own."""
+    epochs = min(REVISING_EPOCHS, epochs_to_learn(new), REVISING_EPOCHS * EXAMPLES / max(1, old))
+    return epochs, math.ceil(epochs_to_learn(new) / epochs)
+
+
+def with_new_rows(record: Record, epochs: float) -> Record:
+    """A phase on data that has just changed, at the first one's rates. It takes in any steps that were left."""
+    record = record.replace(best=None)  # of other validation rows
+    if record.phase.end is None:
+        return record
+    steps = max(MIN_STEPS, math.ceil(epochs * record.settings.epoch_length(record.data.tokens)))
+    end = record.step + max(steps, 0 if record.finished else record.phase.end - record.step)
+    rate = Rate.of(record.settings)
+    return _with_next(record, Phase(start=record.step, end=end, rate=rate, held_before=record.held_seconds))
+
+
+def _with_next(record: Record, phase: Phase) -> Record:
+    """A phase in which no step was taken is replaced."""
+    earlier = (old for old in record.with_phase(end=phase.start).phases if old.start < phase.start)
+    return record.replace(phases=(*earlier, phase), finished=None)
 
 
 def describe_more(before: Record, after: Record, more: More) -> str:

@@ -32,6 +32,8 @@ MIN_STEPS = 50  # fewer do not teach a habit
 MAX_STEP_TOKENS = {"cpu": 2048, "gpu": 8192}  # for examples
 # A fact needs a dozen passes or more, and a habit about 3,000 examples. A small sheet may be either.
 FEWEST_EPOCHS, MOST_EPOCHS, EXAMPLES = 3, 16, 3000
+LABEL_EXAMPLES = 800  # labels are learnt sooner
+REPLAY_SHARE, SMALL_SHEET_REPLAY_SHARE = 0.2, 0.4  # a small sheet is read so often that it wipes out more
 WARMUP_SHARE, MAX_WARMUP_STEPS = 0.05, 100
 ROWS_PER_TOKEN, MOST_TABLE_PARAMETERS = 32, 2**25  # every chunk restores and saves n-gram tables on the GPU's clock
 BUDGET_MARGIN, OPEN_ENDED_MARGIN = 2, 10  # how many times its estimated steps such a run may come to take
@@ -63,6 +65,7 @@ def plan(overrides: Overrides, machine: Machine, base: "Pretrained | None" = Non
 
     # 1. The shape, with the context, batch and length that its preset or base model would have on any data.
     s = shape.of_base(asked, machine, base, data) if base else shape.from_scratch(asked, machine, data)
+    s = decide(_replay(s, base, data))
 
     # 2. The tokenizer, which has the last word on the vocabulary.
     measure = data.measure(s, base.tokenizer if base else None) if data else None
@@ -77,7 +80,7 @@ def plan(overrides: Overrides, machine: Machine, base: "Pretrained | None" = Non
     # 4. The batch, and 5. the length.
     if measure and measure.examples:
         s = decide(sizing.batch_of_examples(s))
-        s = decide(sizing.epochs_of_examples(s, measure.examples))
+        s = decide(sizing.epochs_of_examples(s, epochs_to_learn(measure.examples, measure.has_labels)))
     elif measure:
         s = decide(sizing.batch_of_text(s))
         s = decide(sizing.epochs_of_text(s))
@@ -106,12 +109,26 @@ def new_settings(overrides: Overrides) -> Settings:
     return plan({"preset": "tiny", **overrides}, Machine("cpu", memory=2**62, host_memory=2**62)).settings
 
 
+def _replay(s: Settings, base: "Pretrained | None", data: Survey | None) -> Decided:
+    """Only a model that chats already has replies to keep."""
+    can_replay = bool(base and base.chats and (data is None or data.has_examples))
+    if s.replay and not can_replay:
+        raise UserError("Replay is for conversations, on a model that chats already.", Remedy("Leave out $replay."))
+    if not (can_replay and data) or data.bar_to_replay:
+        return {}
+    return {"replay": SMALL_SHEET_REPLAY_SHARE if data.is_small_sheet else REPLAY_SHARE}
+
+
 def _vocabulary(s: Settings, measure: Measure) -> Decided:
     name, size = measure.tokenizer_name, measure.tokenizer.size
     is_padded = name == "gpt2" and GPT2_SIZE <= size <= s.vocab_size
     if name not in ("gpt2", "bpe", "bytes") and Path(name).is_dir():
         name = str(Path(name).absolute())  # a relative one could pass for a Hub model's
     return {"tokenizer": name, "vocab_size": s.vocab_size if is_padded else size}
+
+
+def epochs_to_learn(examples: int, has_labels: bool = False) -> int:
+    return min(MOST_EPOCHS, max(FEWEST_EPOCHS, (LABEL_EXAMPLES if has_labels else EXAMPLES) // examples))
 
 
 def _context_for(measure: Measure, kind: DeviceKind, limit: float) -> int:
@@ -163,8 +180,7 @@ class _Sizing:
         most = min(FEWEST_EPOCHS * self._rows(s) // MIN_STEPS, MAX_STEP_TOKENS[self.machine.kind] // s.context)
         return {"batch_size": self._batch_within(s, most)}
 
-    def epochs_of_examples(self, s: Settings, examples: int) -> Decided:
-        epochs = min(MOST_EPOCHS, max(FEWEST_EPOCHS, EXAMPLES // examples))
+    def epochs_of_examples(self, s: Settings, epochs: int) -> Decided:
         epochs = max(epochs, math.ceil(MIN_STEPS / s.epoch_length(self.tokens or 1)))
         ends_sooner = s.budget and self._passes(s) < epochs
         return self._in_epochs(epochs) if self._may_end_early and not ends_sooner else {}

@@ -26,6 +26,7 @@ class Data:
     lengths: tuple[int, ...] = ()  # if it is made of examples
     vocabulary: int | None = None  # if its tokenizer cannot have the size that is asked for
 
+    bar_to_replay, is_small_sheet = None, False
     has_examples = property(lambda self: bool(self.lengths))
     bytes = property(lambda self: 4 * self.tokens)
 
@@ -42,7 +43,8 @@ class Data:
 def base_of(parameters=135 * 10**6, positions=8192):
     shape = {"hidden_size": 576, "num_hidden_layers": 30, "num_attention_heads": 9, "intermediate_size": 1536}
     config = shape | {"model_type": "llama", "vocab_size": 49152, "max_position_embeddings": positions}
-    return Pretrained("owner/base", config, SimpleNamespace(size=49152), parameters, read=None, source=None)
+    tokenizer = SimpleNamespace(size=49152, chat_template="")
+    return Pretrained("owner/base", config, tokenizer, parameters, read=None, source=None)
 
 
 def decided(asked, machine=GPU, base=None, data=None):
