@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import re
 import reprlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
@@ -10,18 +11,21 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
-from nanogpt.config.settings import Sampling
+from nanogpt.config.settings import HUB_PREFIX, REPO_ID, Sampling
 from nanogpt.data.chat.template import ChatTemplate, most_characters, within_reach
 from nanogpt.data.readers.records import Message
 from nanogpt.data.tasks.chat import Chat, chat_prompt
 from nanogpt.data.tasks.text import text_prompt
 from nanogpt.data.tokenizer import Tokenizer
 from nanogpt.errors import Remedy, UserError, require
+from nanogpt.hub.catalog import is_run
 from nanogpt.hub.pretrained import load_pretrained
 from nanogpt.model.folder import load_model, read_config
 from nanogpt.model.interface import LanguageModel
 from nanogpt.model.spec import context_of
 from nanogpt.store.checkpoint import Checkpoint
+from nanogpt.store.record import Record
+from nanogpt.store.run import RunFolder
 from nanogpt.train.evaluation import written
 from nanogpt.train.hardware import pick
 
@@ -82,6 +86,17 @@ class Model:
             return _joined(
                 written(self.network, chat_prompt(self.template, kept), sampling, self.context, "fp32"), on_text
             )
+
+
+def base_of(run: RunFolder, record: Record | None) -> Model:
+    """The model that a run without an adapter began from."""
+    home = run.folder.parent
+    if not (origin := record and record.settings.init_from):
+        raise UserError(f"{run.name} was trained from scratch, so it has no base model.")
+    if not ((is_ours := is_run(origin, home)) or re.fullmatch(REPO_ID, origin)):
+        raise UserError(f"{run.name} began from {origin}, which is neither a run here nor a model on the Hub.")
+    name = origin if is_ours else HUB_PREFIX + origin  # never a folder: the run may have come from elsewhere
+    return Model.from_pretrained(name, home, for_chat=True)
 
 
 def _joined(pieces: Iterable[str], on_text: Callable[[str], object] | None) -> str:

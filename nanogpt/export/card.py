@@ -15,9 +15,10 @@ from nanogpt.export.card_edits import ROW, Parts, merge_metadata, merge_text, re
 from nanogpt.export.chart import line_chart
 from nanogpt.model.adapter import Base, read_adapter
 from nanogpt.model.spec import spec_for
-from nanogpt.store import checkpoint, scores, stages
+from nanogpt.store import checkpoint, report, scores, stages
 from nanogpt.store.metrics import History
 from nanogpt.store.record import PRIVATE, Record, bits_per_byte, perplexity
+from nanogpt.store.report import Figures
 from nanogpt.store.run import RunFolder
 from nanogpt.store.scores import Scores
 
@@ -41,6 +42,7 @@ class _Sample(BaseModel):
 class _Results(BaseModel):
     samples: list[_Sample]
     tasks: Scores = {}
+    report: Figures | None = None
 
 
 def write(folder: Path, name: str, record: Record, published: Record | None = None) -> list[str]:
@@ -52,8 +54,8 @@ def write(folder: Path, name: str, record: Record, published: Record | None = No
     front_matter, text = split_front_matter(card.read_bytes().decode(errors="replace") if card.exists() else "")
     frozen = Base.of(folder) if read_adapter(folder) else None
     defaults = {} if published and front_matter else _metadata(record, frozen)
-    tasks = scores.read(folder, record)
-    parts = _parts(name, record, history.samples, tasks, frozen)
+    tasks, figures = scores.read(folder, record), (found := report.read(folder, record)) and found.figures()
+    parts = _parts(name, record, history.samples, tasks, figures, frozen)
     if published and text.strip():
         text = merge_text(text, _parts(name, published, *_published(folder, published, history), frozen), parts)
     else:
@@ -61,22 +63,22 @@ def write(folder: Path, name: str, record: Record, published: Record | None = No
     files = {
         card.name: f"---\n{merge_metadata(front_matter, defaults, RUN_TAG)}---\n{text}",
         "loss.svg": line_chart("Loss", history.curves, on_white=True),
-        "results.json": results(record, history, tasks),
+        "results.json": results(record, history, tasks, figures),
     }
     for file, content in files.items():
         (folder / file).write_text(content, encoding="utf-8")
     return list(files)
 
 
-def _published(folder: Path, published: Record, history: History) -> tuple[Samples, Scores]:
+def _published(folder: Path, published: Record, history: History) -> tuple[Samples, Scores, Figures | None]:
     try:
         old = _Results.model_validate_json((folder / "results.json").read_bytes())
     except (FileNotFoundError, ValidationError):
-        return [(step, text) for step, text in history.samples if step <= published.step], {}
-    return [(sample.step, sample.text) for sample in old.samples], old.tasks
+        return [(step, text) for step, text in history.samples if step <= published.step], {}, None
+    return [(sample.step, sample.text) for sample in old.samples], old.tasks, old.report
 
 
-def results(record: Record, history: History, tasks: Scores | None = None) -> str:
+def results(record: Record, history: History, tasks: Scores | None = None, figures: Figures | None = None) -> str:
     fields = {"step", "finished", "parameters", "loss", "val_loss", "best", "execution", "settings"}
     summary: dict[str, Any] = {
         **record.model_dump(include=fields | {"held_seconds", "step_seconds", "peak_memory"}),
@@ -86,6 +88,7 @@ def results(record: Record, history: History, tasks: Scores | None = None) -> st
         "history": history.curves,
         "samples": [{"step": step, "text": text} for step, text in history.samples],
         **({"tasks": {task: score.model_dump() for task, score in tasks.items()}} if tasks else {}),
+        **({"report": figures.model_dump()} if figures else {}),
     }
     return json.dumps(summary)
 
@@ -101,7 +104,9 @@ def _metadata(record: Record, frozen: Base | None) -> dict[str, Any]:
     ).to_dict()
 
 
-def _parts(name: str, record: Record, samples: Samples, tasks: Scores, frozen: Base | None) -> Parts:
+def _parts(
+    name: str, record: Record, samples: Samples, tasks: Scores, replies: Figures | None, frozen: Base | None
+) -> Parts:
     """A card on the Hub is matched against these texts, so a part whose wording changes here counts as edited."""
     settings, source = record.settings, record.data.train
     base = settings.init_from
@@ -131,6 +136,7 @@ def _parts(name: str, record: Record, samples: Samples, tasks: Scores, frozen: B
         "table": "| | |\n| --- | --- |",
         **{ROW + key: f"| {key} | {value} |" for key, value in figures.items()},
         "chart": "![Training and validation loss by step](loss.svg)",
+        **_report_parts(replies),
         **_score_parts(tasks),
         "load heading": "## Load it",
         "needs": spec_for(settings).transformers_note,
@@ -146,6 +152,17 @@ def _parts(name: str, record: Record, samples: Samples, tasks: Scores, frozen: B
         "settings heading": "## Settings",
         "settings": _block(json.dumps(shown, indent=2), "json"),
     }
+
+
+def _report_parts(figures: Figures | None) -> Parts:
+    if figures is None:
+        return {}
+    lines = ["| | Questions | This model | The model before it | The base model |", "| --- " * 5 + "|"]
+    for title, results in ((report.METRICS[figures.metric], figures), ("General knowledge", figures.general)):
+        shares = ("" if share is None else f"{share:.1%}" for share in (results.model, results.before, results.base))
+        lines += [f"| {title} | {results.items:,} | {' | '.join(shares)} |"] * bool(results.items)
+    note = f"Greedy replies at step {figures.step:,}. {figures.caveats[0]}"
+    return {"report heading": "## Its replies", "report": "\n".join(lines), "report note": note}
 
 
 def _score_parts(tasks: Scores) -> Parts:
