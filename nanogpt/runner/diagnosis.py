@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
-from typing import Self, get_args
+from typing import Self
 
 import torch
 
@@ -21,6 +21,7 @@ from nanogpt.store.record import Execution
 from nanogpt.train import estimates
 
 LOSS_TOLERANCE = 0.1  # nats, between a compiled step and the same eager one
+_SECTIONS: tuple[Section, ...] = ("restore", "compile", "steps", "validate", "save")
 _LIBRARIES = ("triton", "transformers", "huggingface_hub", "gradio", "spaces")
 
 
@@ -107,7 +108,7 @@ def _figures(chunk: TrialResult) -> dict[str, str]:
             chunk.execution.peak_flops / 1e12 if chunk.execution else None, "{:.3g}".format
         ),
         "peak memory so far": shown(chunk.peak_memory, units.size),
-    } | {f"seconds in {section}": shown(chunk.seconds.get(section), "{:.2f}".format) for section in get_args(Section)}
+    } | {f"seconds in {section}": shown(chunk.seconds.get(section), "{:.2f}".format) for section in _SECTIONS}
 
 
 def _loss_difference(chunks: Mapping[str, TrialResult]) -> float | None:

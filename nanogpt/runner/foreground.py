@@ -73,12 +73,14 @@ class Monitor:
             self.run.live.request_stop()
 
     def _show_chunk(self) -> None:
-        """A chunk sends no events. Of its parts, only compiling is long and rare enough for a plain line."""
+        """A chunk sends no events. Only compiling and replies are long and rare enough for a plain line."""
         report = self.run.live.running_job()
-        if not (self._line.is_drawn or (report and report.section == "compile")):
+        if not (self._line.is_drawn or (report and report.section in ("compile", "reply"))):
             return
         stage, fraction = self.run.live.describe() if report else self._stage, None
-        if self.step is not None and (row := metrics.last_row(self.run.metrics)):
+        if report and report.section == "reply":
+            fraction = report.done
+        elif self.step is not None and (row := metrics.last_row(self.run.metrics)):
             current = checkpoint.latest(self.run)
             total = current.record.phase.end if current else None
             fraction = row["step"] / total if total else None
@@ -95,7 +97,8 @@ def train_in_foreground(request: TrainRequest, controls: Controls, monitor: Moni
 
     def call(chunk: Job) -> Report:
         nonlocal in_chunk
-        assert isinstance(chunk, Chunk)
+        if not isinstance(chunk, Chunk):  # the other ranks go on waiting
+            return chunk.execute()
         if monitor.step is None:
             monitor.step = step_of(chunk.checkpoint)
         in_chunk = True

@@ -13,7 +13,7 @@ from nanogpt.hub.choice import Choice, choose
 from nanogpt.hub.pull import whole_files
 from nanogpt.hub.remote import inspect, look_private
 from nanogpt.hub.repos import Repo
-from nanogpt.store import checkpoint, inventory, lock, named_data, scores
+from nanogpt.store import checkpoint, inventory, lock, named_data, report, scores
 from nanogpt.store.record import Record
 from nanogpt.store.run import RunFolder
 
@@ -33,7 +33,7 @@ def fork(name: str, child: RunFolder) -> None:
     with checkpoint.snapshot(parent) as newest, checkpoint.scratch_beside(child) as new:
         record = _forked(newest.record)
         files = whole_files(parent, replace(newest, record=newest.record.replace(set_aside={})))
-        files.pop(scores.FILE, None)
+        files = {name: path for name, path in files.items() if name not in (scores.FILE, report.FILE)}
         if base := inventory.base_part(newest):  # large, and never written to
             checkpoint.link_files({name: files.pop(name) for name in base.among(files)}, new.folder)
         converted = (f"{parent.data.name}/{source.copy_name}" for source in record.data.sources if not source.kept)

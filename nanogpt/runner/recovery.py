@@ -12,7 +12,7 @@ from nanogpt.backends.events import TrainRequest, Waiting
 from nanogpt.errors import Notify, Remedy, Unreachable, UserError
 from nanogpt.hub import mirror
 from nanogpt.hub.choice import Choice, Diverged, choose
-from nanogpt.hub.pull import fetch_parts, pull, with_withheld
+from nanogpt.hub.pull import fetch_parts, pull, pull_notes, with_withheld
 from nanogpt.hub.remote import Remote, inspect
 from nanogpt.runner.overrides import reconcile
 from nanogpt.store import checkpoint, inventory, metrics, named_data, stages
@@ -150,6 +150,7 @@ def _set_aside(run: RunFolder, staging: Path, loser: Record) -> tuple[Path, dict
 
 def _check_against(run: RunFolder, current: Checkpoint, remote: Remote, notify: Notify) -> Checkpoint:
     """The disk's copy goes on. Either side may lack something that the other has."""
+    pull_notes(run, remote)
     repo, tensors = remote.model.id, [name for name in current.digests if name != RECORD]
     if choose(current.record, remote.record) is Choice.SAME:
         is_sound = all(remote.model.holds(name, current.folder / name) for name in tensors) and remote.is_readable

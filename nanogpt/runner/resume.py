@@ -18,14 +18,15 @@ from nanogpt.hub.pull import complete
 from nanogpt.hub.remote import Remote, ensure_model_repo, inspect
 from nanogpt.plan.phases import More, describe_more, with_more
 from nanogpt.runner import create
+from nanogpt.runner.additions import with_additions
 from nanogpt.runner.overrides import reconcile
 from nanogpt.runner.recovery import Recovered, recover, through_an_outage
-from nanogpt.store import checkpoint, inventory, lock, metrics, named_data, stages
+from nanogpt.store import checkpoint, corrections, inventory, lock, metrics, named_data, stages
 from nanogpt.store.checkpoint import Checkpoint
 from nanogpt.store.live import SavePoint
 from nanogpt.store.record import PRIVATE, Record
 from nanogpt.store.run import RunFolder
-from nanogpt.store.validation import check_data
+from nanogpt.store.validation import check_data, readable_data
 from nanogpt.train.compiler import Stopped
 
 WATCH_SECONDS = 10.0  # between two looks at a run that another machine may be training
@@ -53,7 +54,7 @@ def open_run(
             more = None
         elif more:
             record = with_more(record, more, backend.kind(record.settings.device))
-    elif more:
+    elif more or request.add or request.errand:
         raise checkpoint.missing(run)
     else:
         yield Waiting("Reading the data")
@@ -67,13 +68,15 @@ def open_run(
     if record.settings.tensorboard:
         metrics.require_tensorboard()
 
-    will_train = not record.finished and (request.until_step is None or request.until_step > record.step)
+    may_train = not request.errand and (request.until_step is None or request.until_step > record.step)
+    has_news = bool(current and (request.add or (may_train and corrections.unlearnt(run.folder, record))))
+    will_train = may_train and (has_news or not record.finished)
     if repo and current and not mirror.has_token():
         notify(f"There is no Hub token, so new steps stay on this disk. With one, the next start pushes to {repo}.")
         mirror.update_status(run, repo, problem="There is no Hub token.")
         repo = None
     elif repo and found.hub_answered:
-        is_done = record.finished and current and record == current.record
+        is_done = not will_train and (record.finished or request.errand) and current and record == current.record
         try:
             with through_an_outage(run, repo, notify):
                 remote = ensure_model_repo(run, repo, remote)
@@ -94,11 +97,14 @@ def open_run(
     if record.settings.lora_rank:
         yield Waiting("Fetching the base model")
         record = record.replace(base_digest=fetch_base(run, current, request.overrides.get("init_from")))
-    if found.current and not record.finished:
+    if found.current and not request.errand and (has_news or not record.finished):
         yield Waiting("Checking the data")
         _require_private_data(run, current)
-        record = check_data(run, replace(current, record=record), notify)
-    if more:
+        record = (readable_data if has_news else check_data)(run, replace(current, record=record), notify)
+    if has_news:
+        yield Waiting("Reading the new rows")
+        record = with_additions(run, replace(current, record=record), request.add, notify)
+    elif more:
         notify(describe_more(current.record, record, more))
     elif record.total_steps != current.record.total_steps:
         notify(f"The run is now {record.total_steps:,} steps long, and its rate follows the new schedule.")

@@ -18,7 +18,7 @@ WAITS = {  # every app that a test launches has these
 LIMITS = WAITS | {
     "nanogpt.plan.estimate.SLACK": 20,
     "nanogpt.backends.zerogpu.quota.COMPILE_ALLOWANCE": SECONDS,
-    "nanogpt.runner.training.START_CAP": 100 * SECONDS,
+    "nanogpt.runner.loop.START_CAP": 100 * SECONDS,
 }
 
 wait_until = functools.partial(runs.wait_until, seconds=SECONDS)

@@ -7,7 +7,7 @@ import pytest
 from nanogpt.backends.local import run_job
 from nanogpt.backends.zerogpu.backend import ZeroGPUBackend
 from nanogpt.backends.zerogpu.quota import COMPILE_ALLOWANCE
-from nanogpt.runner import training as loop
+from nanogpt.runner import loop
 from nanogpt.store.live import Report
 from tests.runs import latest, trained
 
