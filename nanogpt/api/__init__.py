@@ -6,10 +6,10 @@ Importing it imports no torch; importing `api.planning` does.
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from nanogpt.api.run import Run, is_run, local_runs
+from nanogpt.api.run import Run, local_runs
 from nanogpt.data.first_rows import first_rows
 from nanogpt.errors import Remedy, UserError
-from nanogpt.hub.catalog import list_runs
+from nanogpt.hub.catalog import is_run, list_runs
 from nanogpt.io.terminal import say
 from nanogpt.runner.comparison import compare
 from nanogpt.store.run import DEFAULT_NAME, home

@@ -6,11 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from nanogpt import units
 from nanogpt.backends.local import Backend
 from nanogpt.config.settings import Overrides
 from nanogpt.data.readers import ReadOptions
 from nanogpt.data.resolve import resolve_source, resolve_uploads
-from nanogpt.plan.estimate import MANY_PASSES, MIN_STEPS, Cost, Estimate, slider_range
+from nanogpt.plan.estimate import FREE_SECONDS, MANY_PASSES, MIN_STEPS, Cost, Estimate, slider_range
 from nanogpt.plan.phases import More
 from nanogpt.plan.plan import plan as plan_for
 from nanogpt.runner.create import Draft, NoDefaultData, draft
@@ -29,6 +30,11 @@ def plan(
     """The run that these settings would create. It reads the data, and leaves nothing on the disk."""
     with tempfile.TemporaryDirectory() as folder:
         return draft(overrides, backend, Path(folder), notify, uploads, for_assistant=is_chat)
+
+
+def time_needed(estimate: Estimate, backend: Backend) -> str:
+    time = f"About {units.duration(estimate.seconds)} of {estimate.device.upper()} time"
+    return f"{time}, {estimate.seconds / FREE_SECONDS:.0%} of a free day's." if backend.is_metered else f"{time}."
 
 
 class Outlook(NamedTuple):

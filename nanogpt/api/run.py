@@ -1,7 +1,6 @@
 """`Run`. Its methods import torch only if they need it."""
 
 import os
-import re
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -9,18 +8,20 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from nanogpt.api.values import History, Live
-from nanogpt.backends.events import Controls, Event, TrainRequest
-from nanogpt.config.settings import HUB_PREFIX, REPO_ID, Sampling, is_free, is_int, typed
+from nanogpt.backends.events import Assess, Controls, Event, Predict, TrainRequest
+from nanogpt.config.settings import Sampling, is_free, is_int, typed
 from nanogpt.errors import UserError, require
 from nanogpt.export import card
 from nanogpt.export.folder import export_folder, merged
 from nanogpt.export.gguf import export_gguf
-from nanogpt.hub import catalog
+from nanogpt.hub import catalog, mirror
 from nanogpt.hub.pull import rewind, whole_files
 from nanogpt.io.terminal import say
 from nanogpt.runner.manage import Deletion, fork
-from nanogpt.store import checkpoint, lock, scores
+from nanogpt.store import checkpoint, corrections, lock, report, scores
+from nanogpt.store.corrections import Correction
 from nanogpt.store.record import Record
+from nanogpt.store.report import AssistantReport
 from nanogpt.store.run import RunFolder
 from nanogpt.store.scores import Progress, Scores
 from nanogpt.store.status import Status, for_visitors, status
@@ -65,6 +66,7 @@ class Run:
         *,
         on_metrics: Callable[[dict[str, Any]], object] | None = None,
         more: int | str | None = None,
+        add: PathLike | Sequence[PathLike] = (),
         until_step: int | None = None,
         steps_per_request: int | None = None,
         keep: Literal["local", "hub"] | None = None,
@@ -77,6 +79,7 @@ class Run:
             on_metrics: Called with each step's row of metrics.jsonl, in order, from a background thread.
                 If it raises, the run is saved and the exception is raised here.
             more: Train a finished run further, by steps (500) or by time ("5m"). Its finished model is kept.
+            add: A file of new rows for an assistant, or several. A new answer to an old question replaces it.
             until_step: Pause at this step.
             steps_per_request: Steps between two checkpoints. A minute's by default.
             keep: Which copy wins if the disk's and the Hub's have diverged.
@@ -88,12 +91,46 @@ class Run:
         require(steps_per_request is None or is_int(steps_per_request, 1), "steps_per_request must be 1 or more.")
         require(keep in (None, "local", "hub"), 'keep must be "local" or "hub".')
         require(on_metrics is None or callable(on_metrics), "on_metrics must be a function that takes a dict.")
-        from nanogpt.runner.foreground import Monitor, train_in_foreground
-
+        require(not (add and more), "New rows bring their own steps, so give either add or more.")
         repo = self._repo_by_name() if all(is_free(key) and key != "hub" for key in overrides) else None
-        request = TrainRequest(self.files, overrides, repo, until_step=until_step, more=more, keep=keep)
-        train_in_foreground(request, Controls(steps_per_request), Monitor(self.files, on_metrics, visible=progress))
+        request = TrainRequest(
+            self.files, overrides, repo, until_step=until_step, more=more, add=_paths(add), keep=keep
+        )
+        self._in_foreground(request, progress, steps_per_request, on_metrics)
         return self.status()
+
+    def report(self, data: PathLike | Sequence[PathLike] = (), *, progress: bool = True) -> AssistantReport:
+        """How good an assistant's replies are, on the examples in `data` or else on its own. It is kept in the run."""
+        errand, earlier = Assess(_paths(data)), self.last_report()
+        self._in_foreground(TrainRequest(self.files, default_hub=self._repo_by_name(), errand=errand), progress)
+        found = self.last_report()
+        is_stale = found == earlier and (data or (found and (found.is_of_file or found.step != self.status().step)))
+        if found is None or is_stale:
+            raise UserError("The report was stopped. Ask again, and it goes on from where it was.")
+        return found
+
+    def predict(self, source: PathLike, out: PathLike, *, column: str | None = None, progress: bool = True) -> Path:
+        """Copy the table `source` to the new file `out`, with a column `reply`. `column` names the questions'."""
+        errand = Predict(Path(source).expanduser(), Path(out).expanduser(), column)
+        self._in_foreground(TrainRequest(self.files, default_hub=self._repo_by_name(), errand=errand), progress)
+        if not errand.out.exists():
+            raise UserError("It was stopped. Ask again, and it goes on from where it was.")
+        return errand.out
+
+    def correct(self, question: str, answer: str, system: str = "") -> None:
+        """Note the right answer to a question, for the next `train` to learn."""
+        if not ((record := self.record()) and record.task.takes_messages):
+            raise UserError(f"{self.name} is no assistant on this disk, so it has no replies to correct.")
+        corrections.add(self.path, question, answer, system)
+        self._note_news()
+
+    def corrections(self) -> list[Correction]:
+        return corrections.read(self.path)
+
+    def remove_correction(self, id: str) -> None:
+        """What the model has learnt of it stays."""
+        corrections.remove(self.path, id)
+        self._note_news()
 
     def stop(self, reason: str = "") -> None:
         """Ask whichever thread or process is training the run to save and pause. It does not wait."""
@@ -233,6 +270,13 @@ class Run:
         current = checkpoint.latest(self.files)
         return current.record if current else None
 
+    def last_report(self) -> AssistantReport | None:
+        """At whichever step it was made."""
+        return report.read(self.path, record) if (record := self.record()) else None
+
+    def unlearnt_corrections(self) -> list[Correction]:
+        return corrections.unlearnt(self.path, record) if (record := self.record()) else []
+
     def live(self) -> Live:
         return Live.of(self.files)
 
@@ -261,17 +305,10 @@ class Run:
 
     def load_base(self, ours: "Model", *, device: str | None = None) -> "Model":
         """The model that this run began from, to chat with. With LoRA it shares the weights of `ours`."""
-        from nanogpt.evaluate.inference import Model
+        from nanogpt.evaluate.inference import base_of
 
-        if ours.network.adapter:
-            return replace(ours, without_adapter=True).to(device)
-        record, home = self.record(), self.path.parent
-        if not (origin := record and record.settings.init_from):
-            raise UserError(f"{self.name} was trained from scratch, so it has no base model.")
-        if not ((is_ours := is_run(origin, home)) or re.fullmatch(REPO_ID, origin)):
-            raise UserError(f"{self.name} began from {origin}, which is neither a run here nor a model on the Hub.")
-        name = origin if is_ours else HUB_PREFIX + origin  # never a folder: the run may have come from elsewhere
-        return Model.from_pretrained(name, home, for_chat=True).to(device)
+        base = replace(ours, without_adapter=True) if ours.network.adapter else base_of(self.files, self.record())
+        return base.to(device)
 
     def events(self, backend: "Backend", controls: Controls, **request: Any) -> Generator[Event, None, None]:
         """Train, yielding events. The last is `Ended`."""
@@ -296,6 +333,22 @@ class Run:
         from nanogpt.runner import resume
 
         resume.push_again(self.files, repo)
+
+    def _in_foreground(
+        self,
+        request: TrainRequest,
+        progress: bool,
+        steps_per_request: int | None = None,
+        on_metrics: Callable[[dict[str, Any]], object] | None = None,
+    ) -> None:
+        from nanogpt.runner.foreground import Monitor, train_in_foreground
+
+        train_in_foreground(request, Controls(steps_per_request), Monitor(self.files, on_metrics, visible=progress))
+
+    def _note_news(self) -> None:
+        """So that `repo_behind` knows of it."""
+        if note := self.files.live.hub.read():
+            mirror.update_status(self.files, note.repo, is_outdated=True)
 
     def _score(
         self, data: PathLike | None, against: str | None, best: bool, device: str | None
@@ -323,10 +376,9 @@ class Run:
             yield newest if stage is None else rewind(self.files, newest, stage)
 
 
+def _paths(given: PathLike | Sequence[PathLike]) -> list[Path]:
+    return [Path(each).expanduser().absolute() for each in ([given] if isinstance(given, str | os.PathLike) else given)]
+
+
 def local_runs(home: Path | None = None) -> list[str]:
     return [run.name for run in checkpoint.local_runs(home)]
-
-
-def is_run(name: str, home: Path | None = None) -> bool:
-    """On this disk, or only on the Hub."""
-    return name in local_runs(home) or catalog.repo_named(name, home) is not None

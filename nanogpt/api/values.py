@@ -6,18 +6,21 @@ import threading
 from dataclasses import dataclass
 from typing import Self
 
-from nanogpt.backends.events import Controls, Ended, Event, HandOver, Notice, Saved
+from nanogpt.backends.events import Assess, Controls, Ended, Errand, Event, HandOver, Notice, Predict, Saved
 from nanogpt.data.first_rows import FirstRows, Question
 from nanogpt.data.readers import FORMATS, RECORD_FORMATS
 from nanogpt.data.readers.columns import ColumnNeeded
 from nanogpt.data.readers.excel import SheetNeeded
+from nanogpt.data.tables import WRITTEN_FORMATS, write_table
 from nanogpt.export.chart import line_chart
 from nanogpt.hub.catalog import Listing, Summary
 from nanogpt.runner.comparison import LIST_HEADER, Comparison, list_row
 from nanogpt.runner.manage import Deletion, OnlyOnHub
 from nanogpt.store import lock, metrics
+from nanogpt.store.corrections import Correction
 from nanogpt.store.live import Activity, HubStatus
 from nanogpt.store.record import Record, bits_per_byte
+from nanogpt.store.report import AssistantReport
 from nanogpt.store.run import RunFolder
 from nanogpt.store.scores import TITLES, Accuracy, Progress, TaskScore
 from nanogpt.store.scores import rows as score_table
@@ -28,6 +31,7 @@ __all__ += ["Activity", "HubStatus", "Record", "Status", "bits_per_byte", "line_
 __all__ += ["LIST_HEADER", "Comparison", "Deletion", "Listing", "OnlyOnHub", "Summary", "list_row"]
 __all__ += ["TITLES", "Accuracy", "Progress", "TaskScore", "score_table"]
 __all__ += ["FORMATS", "RECORD_FORMATS", "ColumnNeeded", "FirstRows", "Question", "SheetNeeded"]
+__all__ += ["WRITTEN_FORMATS", "Assess", "AssistantReport", "Correction", "Errand", "Predict", "write_table"]
 
 RECENT_STEPS = 20
 _LOG_CHARACTERS = 6000
@@ -41,6 +45,7 @@ class Live:
     trained_by: str | None
     is_stopping: bool
     doing: str
+    done: float  # of the replies that the running job writes
     activity: Activity | None
     seconds: float  # of device time with the running chunk's, or 0 while that is being handed to the runner
     hub: HubStatus | None
@@ -52,7 +57,8 @@ class Live:
         is_steady = activity == live.activity.read()  # or else it may count that chunk too
         seconds = activity.run_seconds + chunk if activity and is_steady else 0
         who = holder.who if holder else None
-        return cls(who, live.stop_requested(), live.describe(), activity, seconds, live.hub.read())
+        done = job.done if (job := live.running_job()) else 0
+        return cls(who, live.stop_requested(), live.describe(), done, activity, seconds, live.hub.read())
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,7 @@ def bench(
     seconds: Annotated[float, Option(min=0.1, help="Seconds of steps for each model, in quality and the ladder.")] = 60,
     chunk_seconds: Annotated[float, Option(min=1, help="Length of the chunks that are timed.")] = 20,
     rounds: Annotated[int, Option(min=1, help="Interleaved rounds behind each median.")] = 7,
-    only: Annotated[list[str] | None, Option(help="speed, quality, memory, chunk, data or ladder. Repeatable.")] = None,
+    only: Annotated[list[str] | None, Option(help="speed, quality, memory, chunk, data, replies or ladder.")] = None,
     rung: Annotated[list[str] | None, Option(help="A size of the ladder, such as tiny,width=192. Repeatable.")] = None,
     seeds: Annotated[int, Option(min=1, help="Seeds for each model in the ladder.")] = 2,
     compile: Annotated[bool | None, Option(help="Compile every model but TRL's. On by default.")] = None,

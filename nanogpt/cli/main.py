@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from nanogpt import __version__
-from nanogpt.cli import data, evaluate, machine, models, runs, space, train
+from nanogpt.cli import assistant, data, evaluate, machine, models, runs, space, train
 from nanogpt.errors import UserError, explain
 from nanogpt.io.terminal import hide_library_warnings, say
 
@@ -24,6 +24,7 @@ _COMMANDS: dict[str, tuple[Callable[..., None], ...]] = {
     "Train": (train.train, space.serve, train.plan, train.status),
     "Runs": (runs.list_runs, runs.compare, runs.fork, runs.delete),
     "Use a model": (evaluate.evaluate, models.sample, models.chat, models.export),
+    "An assistant": (assistant.report, assistant.predict),
     "Data": (data.data, data.prepare),
     "This machine": (machine.hardware, machine.doctor, machine.bench),
     "A Space": (space.deploy, space.drive),

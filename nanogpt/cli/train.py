@@ -26,6 +26,7 @@ def train(
     val_data: o.ValData = None,
     steps: o.Steps = None,
     more: o.More = None,
+    add: Annotated[list[Path] | None, Option(metavar="FILE", help="New rows and corrections for an assistant.")] = None,
     until_step: Annotated[int | None, Option(min=0, help="Pause at this step.")] = None,
     steps_per_request: o.StepsPerRequest = None,
     budget: o.Budget = None,
@@ -48,7 +49,8 @@ def train(
     if pick_device:
         overrides["device"] = _ask_for_device()
     try:
-        run.train(more=more, until_step=until_step, steps_per_request=steps_per_request, keep=keep, **overrides)
+        overrides |= {"until_step": until_step, "steps_per_request": steps_per_request, "keep": keep}
+        run.train(more=more, add=add or (), **overrides)
     except SystemExit:
         suggest_for(run)
         raise
@@ -64,7 +66,13 @@ def suggest_for(run: "nanogpt.Run") -> None:
     if now.checkpoint is None or not _is_first_rank():
         return
     commands = {"try it": command_to_try(name, Path(now.checkpoint))} if now.step else {}
-    if now.state == "finished":
+    if now.state == "finished" and (found := run.last_report()) and found.step == now.step:
+        say("\n".join([found.headline, *found.caveats]))
+        commands["read its replies"] = f"nanogpt report {name}"
+        commands["use it on a table"] = f"nanogpt predict {name} IN.csv OUT.csv"
+        commands["export it"] = f"nanogpt export {name} {name}-model"
+        suggest(commands | {"teach it more": f"nanogpt train {name} --add FILE"})
+    elif now.state == "finished":
         commands["export it"] = f"nanogpt export {name} {name}-model"
         suggest(commands | {"train it further": f"nanogpt train {name} --more 5m"})
     else:
