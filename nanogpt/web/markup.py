@@ -30,6 +30,18 @@ def headline(name: str, state: str, sentence: str) -> str:
     return f'<h2 class="run">{escape(name)} {badge}</h2><p id="state" role="status">{escape(sentence)}</p>'
 
 
+def heading(text: str) -> str:
+    return f"<h3>{escape(text)}</h3>"
+
+
+def lead(text: str) -> str:
+    return f'<p class="lead">{escape(text)}</p>'
+
+
+def folded(title: str, html: str) -> str:
+    return f"<details><summary>{escape(title)}</summary>{html}</details>"
+
+
 def caption(text: str) -> str:
     return f'<p class="caption">{escape(text)}</p>'
 

@@ -15,6 +15,7 @@ from nanogpt.web.wording import LABELS
 
 SCRATCH, ASSISTANT = "A model from scratch", "An assistant"
 FINEWEB, DATASET, UPLOAD, BUILT_IN = "FineWeb-Edu", "A Hub dataset", "Your files", "Built-in sample"
+EXAMPLE, EXAMPLE_FILE = "An example sheet", Path(__file__).with_name("example-sheet.csv")
 SMOLTALK, SMOLTALK_REPO = "smol-smoltalk", "HuggingFaceTB/smol-smoltalk"
 BY_BUDGET, OTHER_MODEL = "To fit the budget", "Another model"
 MODELS = {  # all Apache-2.0, and none gated
@@ -61,7 +62,7 @@ class Form(NamedTuple):
     def uploads(self) -> list[Path]:
         """Gradio has checked that they are uploads."""
         if self._chosen_source != UPLOAD:
-            return []
+            return [EXAMPLE_FILE] * (self._chosen_source == EXAMPLE)
         if not self.files:
             raise UserError("Upload one or more files under “Your files” first.")
         return sorted(map(Path, self.files), key=lambda path: path.name)
@@ -71,7 +72,7 @@ class Form(NamedTuple):
 
     def question(self) -> Question | None:
         """What the preview asks of the uploads, if there are any. It lets a half-typed setting pass."""
-        if not (self._chosen_source == UPLOAD and self.files):
+        if not (self._chosen_source == EXAMPLE or (self._chosen_source == UPLOAD and self.files)):
             return None
         pairs: dict[str, Any] = {}
         for line in (self.more or "").splitlines():

@@ -53,8 +53,8 @@ def build_new_run_tab(app: AppState, tabs: gr.Tabs, shortcuts: Mapping[str, gr.B
         offered = [*f.MODELS, f.OTHER_MODEL]
         model = gr.Radio(offered, value=offered[kind == "gpu"], label="Model to start from", info=_MODELS)
         other_model = gr.Textbox(label="Its Hub repo or run", placeholder="OWNER/NAME", visible=False)
-        chats = [f.UPLOAD, f.SMOLTALK, f.DATASET]
-        chat_source = gr.Radio(chats, value=f.UPLOAD, label="Conversations to learn from", info=_CHATS)
+        chats = [f.UPLOAD, f.EXAMPLE, f.SMOLTALK, f.DATASET]
+        chat_source = gr.Radio(chats, value=f.UPLOAD, label="Examples to learn from", info=_CHATS)
     dataset = gr.Textbox(label="Dataset", placeholder="OWNER/NAME or OWNER/NAME:CONFIG", visible=False)
     with gr.Column(visible=False, elem_id="uploads") as uploading:
         files = gr.File(label=f.UPLOAD, file_count="multiple", height=170)
@@ -104,7 +104,10 @@ def build_new_run_tab(app: AppState, tabs: gr.Tabs, shortcuts: Mapping[str, gr.B
         except UserError as error:
             return _refusal(error, form)
         warnings = "".join(map(markup.warning, notices))
-        return markup.tiles(new.estimate.facts()) + warnings + _planned_text(new), gr.skip()
+        facts = markup.tiles(new.estimate.facts())
+        if form.is_assistant:
+            facts = markup.lead(planning.time_needed(new.estimate, app.backend)) + markup.folded("Details", facts)
+        return facts + warnings + _planned_text(new), gr.skip()
 
     def on_create(who: str, *values: Any) -> tuple[Any, ...]:
         form = Form(*values)

@@ -1,4 +1,4 @@
-"""The page: six tabs and three API routes, served until a signal comes and the run is saved."""
+"""The page: its tabs and three API routes, served until a signal comes and the run is saved."""
 
 import json
 import multiprocessing
@@ -18,8 +18,10 @@ from nanogpt.api.hub import page_of
 from nanogpt.api.planning import Backend
 from nanogpt.web import access, markup
 from nanogpt.web.downloads import Downloads
+from nanogpt.web.improve_tab import build_improve_tab
 from nanogpt.web.new_run_tab import build_new_run_tab
 from nanogpt.web.playground_tab import build_playground_tab
+from nanogpt.web.predict_tab import build_predict_tab
 from nanogpt.web.runs_tab import build_runs_tab
 from nanogpt.web.score_tab import build_score_tab
 from nanogpt.web.start import Starts
@@ -49,16 +51,23 @@ class Page:
             if access.is_space() and app.backend.is_metered:
                 _warn_outside_frame(page)
             with gr.Tabs(overflow_behavior="wrap") as tabs:
+                # These two are only for an assistant. The Train tab's refresh shows them.
+                predict = gr.Tab("Predict", id="predict", elem_id="predict-tab", visible=False, render=False)
+                improve = gr.Tab("Improve", id="improve", elem_id="improve-tab", visible=False, render=False)
                 with gr.Tab("Train", id="train"):
-                    shortcuts = build_train_tab(self.starts, page)
+                    shortcuts = build_train_tab(self.starts, page, tabs, [predict, improve])
                 with gr.Tab("New run", id="new"):
                     build_new_run_tab(app, tabs, shortcuts)
                 with gr.Tab("Runs", elem_id="runs-tab") as tab:
                     build_runs_tab(app, tabs, tab)
-                with gr.Tab("Score", elem_id="score-tab") as tab:
-                    build_score_tab(app, tab)
-                with gr.Tab("Playground", elem_id="playground-tab") as tab:
+                with gr.Tab("Score", id="score", elem_id="score-tab") as tab:
+                    build_score_tab(self.starts, tab)
+                with gr.Tab("Playground", id="playground", elem_id="playground-tab") as tab:
                     build_playground_tab(app, tab)
+                with predict.render():
+                    build_predict_tab(self.starts, predict)
+                with improve.render():
+                    build_improve_tab(self.starts, tabs, improve)
                 with gr.Tab("Download", elem_id="download-tab") as tab:
                     self.downloads.build_tab(tab)
             if access.is_space():

@@ -19,6 +19,7 @@ from nanogpt.config.settings import Sampling
 from nanogpt.errors import UserError
 from nanogpt.web import markup, worker
 from nanogpt.web.access import authorized_user, for_owner, is_space
+from nanogpt.web.improve_tab import CorrectionForm
 from nanogpt.web.refresh import CONCURRENT, DIRECT, Changes, keep_fresh
 from nanogpt.web.state import AppState
 from nanogpt.web.visitors import PublicPlayground
@@ -119,24 +120,27 @@ def build_playground_tab(app: AppState, tab: gr.Tab) -> None:
         mode = gr.Radio([CHAT, CONTINUE], value=CONTINUE, label="Mode")
         with gr.Column(visible=False) as chatting:
             transcript, history = gr.HTML(elem_id="chat"), gr.State([])
+            system = gr.Textbox(label="System instructions (optional)", max_length=owner.characters, render=False)
+            correction = CorrectionForm(app, system)
             message = gr.Textbox(label="Message", max_length=owner.characters)
             with gr.Row():
                 send = gr.Button("Send", variant="primary", min_width=120)
                 clear = gr.Button("New chat", min_width=120)
             compare = gr.Checkbox(label="Show the base model's reply too")
-            system = gr.Textbox(label="System instructions (optional)", max_length=owner.characters)
+            system.render()
         with gr.Column() as continuing:
             prompt = gr.Textbox("The", label="Prompt", lines=2, max_length=owner.characters)
             button = gr.Button("Generate", variant="primary")
             output = gr.Textbox(label="Output", lines=8, interactive=False, elem_id="output")
-        with gr.Row():
-            weights = gr.Radio(["Latest", "Best"], value="Latest", label="Checkpoint")
-            tokens = gr.Slider(1, owner.tokens, 150, step=1, label="New tokens", min_width=200)
-            seed = gr.Number(0, label="Seed", precision=0, minimum=0, maximum=2**31)
-        with gr.Row():
-            temperature = gr.Slider(0, 2, 0.8, step=0.05, label="Temperature", min_width=200)
-            top_k = gr.Slider(0, 500, 50, step=1, label="Top-k (0 is off)", min_width=200)
-            top_p = gr.Slider(0.05, 1, 1, step=0.05, label="Top-p", min_width=200)
+        with gr.Accordion("Options") as options_panel:
+            with gr.Row():
+                weights = gr.Radio(["Latest", "Best"], value="Latest", label="Checkpoint")
+                tokens = gr.Slider(1, owner.tokens, 150, step=1, label="New tokens", min_width=200)
+                seed = gr.Number(0, label="Seed", precision=0, minimum=0, maximum=2**31)
+            with gr.Row():
+                temperature = gr.Slider(0, 2, 0.8, step=0.05, label="Temperature", min_width=200)
+                top_k = gr.Slider(0, 500, 50, step=1, label="Top-k (0 is off)", min_width=200)
+                top_p = gr.Slider(0.05, 1, 1, step=0.05, label="Top-p", min_width=200)
     _build_switch(app, tab)
     controls = [weights, tokens, temperature, top_k, top_p, seed]
 
@@ -215,22 +219,36 @@ def build_playground_tab(app: AppState, tab: gr.Tab) -> None:
             mode: gr.update(value=trained_for, visible=service is owner),
             about: markup.note(f"Try the run “{run.name}”. {shared}It runs on the CPU, and spends no quota."),
             form: gr.update(visible=True),
+            options_panel: gr.update(open=trained_for != CHAT),
+            temperature: gr.update(value=0 if trained_for == CHAT else 0.8),  # an assistant replies as in its report
             compare: gr.update(visible=service is owner),
             tokens: gr.update(maximum=service.tokens),
             **{box: gr.update(max_length=service.characters) for box in (prompt, message)},
             system: gr.update(max_length=service.characters, placeholder=own_prompt or ""),
         }
 
+    def on_transcript(profile: gr.OAuthProfile | None, turns: list[Turn]) -> Any:
+        return gr.update(visible=bool(turns and authorized_user(profile) and _mode_of(app.run) == CHAT))
+
+    def on_correct(turns: list[Turn]) -> Changes:
+        return correction.opened(*((turns[-1].question, turns[-1].answers[0]) if turns else ("", "")))
+
     def on_mode(chosen: str) -> tuple[Any, Any]:
         return gr.update(visible=chosen == CHAT), gr.update(visible=chosen == CONTINUE)
 
-    keep_fresh(show, [about, run_name, form, compare, tokens, prompt, message, system, mode], tab=tab)
+    keep_fresh(
+        show,
+        [about, run_name, form, compare, tokens, prompt, message, system, mode, options_panel, temperature],
+        tab=tab,
+    )
     run_name.change(on_other_run, [run_name, history], transcript, **DIRECT)
     mode.change(on_mode, mode, [chatting, continuing], **DIRECT)
     button.click(on_generate, [prompt, *controls], output, **CONCURRENT)
     inputs, outputs = [message, history, system, compare, *controls], [transcript, message]
-    gr.on([send.click, message.submit], on_send, inputs, outputs, **CONCURRENT)
-    clear.click(on_clear, history, transcript, **DIRECT)
+    sent = gr.on([send.click, message.submit], on_send, inputs, outputs, **CONCURRENT)
+    for event in (sent, clear.click(on_clear, history, transcript, **DIRECT)):
+        event.then(on_transcript, history, correction.button, **DIRECT)
+    correction.button.click(on_correct, history, correction.parts, **DIRECT)
 
 
 def _build_switch(app: AppState, tab: gr.Tab) -> None:

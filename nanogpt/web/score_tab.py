@@ -1,4 +1,4 @@
-"""The Score tab: one button that sets a run beside chance and beside GPT-2."""
+"""The Score tab: an assistant's report, and one button that sets any run beside chance and beside GPT-2."""
 
 from functools import partial
 from html import escape
@@ -11,7 +11,8 @@ from nanogpt.errors import UserError
 from nanogpt.web import markup, worker
 from nanogpt.web.access import authorized_user, for_owner
 from nanogpt.web.refresh import CONCURRENT, QUEUED, Changes, keep_fresh
-from nanogpt.web.state import AppState
+from nanogpt.web.report_panel import build_report_panel
+from nanogpt.web.start import Starts
 from nanogpt.web.wording import NO_MODEL
 
 MAX_SECONDS = 2 * 3600
@@ -24,11 +25,14 @@ _ROUNDING = 1e-9  # the interval round an accuracy of 0 need not begin at exactl
 _ABOUT = "Three tests in English set it beside chance and GPT-2. They take minutes on the CPU, and spend no quota."
 
 
-def build_score_tab(app: AppState, tab: gr.Tab) -> None:
-    status = gr.HTML(elem_id="scoring")
-    start = gr.Button("Score this run", variant="primary", visible=False)
-    stop = gr.Button("Stop scoring", variant="stop", visible=False)
-    results = gr.HTML(elem_id="scores")
+def build_score_tab(starts: Starts, tab: gr.Tab) -> None:
+    app, standard_tests = starts.app, gr.Accordion("Standard tests", render=False)
+    build_report_panel(starts, tab, standard_tests)
+    with standard_tests.render():
+        status = gr.HTML(elem_id="scoring")
+        start = gr.Button("Score this run", variant="primary", visible=False)
+        stop = gr.Button("Stop scoring", variant="stop", visible=False)
+        results = gr.HTML(elem_id="scores")
     latest: worker.Background | None = None
     scored = ""
 

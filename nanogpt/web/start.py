@@ -7,7 +7,7 @@ ticket sets off one event, which advances the relay while its token is fresh, an
 import secrets
 import threading
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing, suppress
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ import gradio as gr
 
 from nanogpt.api import Run, local_runs
 from nanogpt.api.planning import Doctor, More, default_more
-from nanogpt.api.values import Activity, Controls, Ended, Event, HandOver, Notice, Saved, Status
+from nanogpt.api.values import Activity, Controls, Ended, Errand, Event, HandOver, Notice, Saved, Status
 from nanogpt.config.settings import SAMPLE
 from nanogpt.errors import Unreachable, UserError
 from nanogpt.web.access import authorized_user, for_owner, require_authorized
@@ -51,10 +51,10 @@ class Starts:
 
     def connect(self, parts: dict[str, Any], tab: Any, spare_ticket: Any, loaded: Any, again: dict[str, Any]) -> None:
         """`spare_ticket` is the refresh's own, so that a late reply cannot replace a newer ticket."""
-        ticket = gr.Textbox(visible=False)
+        self._tab, self._ticket = tab, (ticket := gr.Textbox(visible=False))
         loaded.then(self.on_load, tab, ticket, **DIRECT).then(**again)
         parts["start"].click(for_owner(self.on_start), [tab, parts["data"]], ticket, **CONCURRENT).then(**again)
-        parts["more"].click(for_owner(self.on_more), [tab, parts["amount"]], ticket, **CONCURRENT).then(**again)
+        self.on_click(parts["more"], self.more_of, [parts["amount"]]).then(**again)
         parts["run-check"].click(for_owner(self.on_check), tab, ticket, **CONCURRENT).then(**again)
         parts["stop"].click(for_owner(lambda _: self.stop()), **DIRECT).then(**again)
         for box in (ticket, spare_ticket):
@@ -68,7 +68,15 @@ class Starts:
         is_sample = data == ON_SAMPLE and app.no_default_data
         return self.start(app.run, driver, **{"overrides": app.defaults | {"data": SAMPLE}} if is_sample else {}).ticket
 
-    def on_more(self, who: str, tab: str | None, typed: str | None) -> str | None:
+    def on_click(self, button: gr.Button, details: Callable[..., dict[str, Any]], inputs: list[Any]) -> Any:
+        """Have `button` start the selected run. `details` turns the `inputs` into fields of its request."""
+
+        def on_request(who: str, tab: str | None, *values: Any) -> str | None:
+            return self.start(self.app.run, Driver(who, tab or ""), **details(*values)).ticket
+
+        return button.click(for_owner(on_request), [self._tab, *inputs], self._ticket, **CONCURRENT)
+
+    def more_of(self, typed: str | None) -> dict[str, Any]:
         run, text = self.app.run, (typed or "").strip()
         if (record := run.record()) is None:
             raise UserError(NO_MODEL)
@@ -76,7 +84,7 @@ class Starts:
             more = More.parse(text) if text else default_more(record, self.app.backend)[0]
         except UserError:
             raise UserError(f"“How much more” cannot be {text[:20]!r}. {HOW_MUCH}") from None
-        return self.start(run, Driver(who, tab or ""), more=text or str(more)).ticket
+        return {"more": text or str(more)}
 
     def on_check(self, who: str, tab: str | None) -> str | None:
         """Like a Start, a check has the GPU to itself and is carried from event to event."""
@@ -102,6 +110,7 @@ class Starts:
         app = self.app
         events = run.events(app.backend, app.controls, **app.request(run, driver.who) | details)
         self.relay = relay = Relay(app, events, app.controls, driver)
+        relay.run_name, relay.errand = run.name, details.get("errand")
         self.started_by[run.name] = driver.who
         app.select(run)
         app.watched.add(run.name)
@@ -205,6 +214,10 @@ class Relay:
         self.driver, self.grace = driver, GRACE_SECONDS if driver.tab is None else RETURN_SECONDS
         self.ticket: str | None = secrets.token_urlsafe()  # lets one Gradio event call `advance`
         self.is_over = threading.Event()
+        self.run_name = ""
+        self.errand: Errand | None = None
+        self.notices: list[str] = []
+        self.ending: Ended | None = None
         self._advancing = threading.Lock()  # held while the generator runs
         self._claiming = threading.Lock()
         self._claims = 0  # only the event of the latest claim may advance
@@ -261,8 +274,10 @@ class Relay:
                 event = next(self._events, None)
             finally:
                 self._idle_since = time.monotonic()
+                if isinstance(event, Notice):
+                    self.notices.append(event.message)
                 if isinstance(event, Ended):
-                    self._app.ending = event
+                    self.ending = self._app.ending = event
                 if event is None or isinstance(event, Ended):
                     self._end()
             return event

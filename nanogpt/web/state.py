@@ -175,6 +175,11 @@ class AppState:
                 if repo := run.repo_behind():
                     self._attempt(repo, partial(run.push, repo))
 
+    def push_soon(self, run: Run) -> None:
+        """Now, if the Hub answers and nothing else is under way."""
+        self.watched.add(run.name)
+        self.catch_up()
+
     def _attempt(self, repo: str, job: Callable[[], None]) -> None:
         """It holds `_working`, as a Start does, so no worker is forked in the middle of it.
 

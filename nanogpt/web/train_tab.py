@@ -14,10 +14,18 @@ from nanogpt.web.start import ON_FINEWEB, ON_SAMPLE, Starts, steps_from
 from nanogpt.web.view import view, zone_named
 
 _STEPS = "Each request ends with a checkpoint. Until you set this, it is a minute of steps, and the first is shorter."
+_NEXT_STEPS = {
+    "score": "Read its replies",
+    "playground": "Try it",
+    "predict": "Use it on a table",
+    "improve": "Teach it more",
+}
 _READ_ONLY: dict[str, Any] = {"interactive": False, "autoscroll": False}
 
 
-def build_train_tab(starts: Starts, page: gr.Blocks) -> dict[str, gr.Button]:
+def build_train_tab(
+    starts: Starts, page: gr.Blocks, tabs: gr.Tabs, for_assistants: list[gr.Tab]
+) -> dict[str, gr.Button]:
     """Returns the first visit's button for each goal."""
     app = starts.app
     with gr.Column(visible=False, variant="panel", elem_id="welcome") as welcome:
@@ -25,6 +33,10 @@ def build_train_tab(starts: Starts, page: gr.Blocks) -> dict[str, gr.Button]:
         with gr.Row(equal_height=True):
             shortcuts = {goal: gr.Button(goal, min_width=140) for goal in (SCRATCH, ASSISTANT)}
     summary = gr.HTML(elem_id="summary")
+    result = gr.HTML(elem_id="result", visible=False)
+    with gr.Row(visible=False, elem_id="next-steps") as next_steps:
+        for tab_id, label in _NEXT_STEPS.items():
+            gr.Button(label, min_width=140).click(lambda tab_id=tab_id: gr.Tabs(selected=tab_id), None, tabs, **DIRECT)
     data = gr.Radio([ON_SAMPLE, ON_FINEWEB], value=ON_SAMPLE, label="Text for this run", visible=False, elem_id="data")
     with gr.Row(visible=False, elem_id="keep") as choice:
         keep_local, keep_hub = gr.Button("Keep this disk's copy"), gr.Button("Keep the Hub's copy")
@@ -34,22 +46,25 @@ def build_train_tab(starts: Starts, page: gr.Blocks) -> dict[str, gr.Button]:
         start = gr.Button("Start", variant="primary", min_width=120, elem_id="start")
         stop = gr.Button("Stop", variant="stop", min_width=120, interactive=False, elem_id="stop")
     steps, most, _ = json.loads(_update(view(starts)["slider"])["value"])
-    slider = gr.Slider(
-        MIN_STEPS, most, steps, step=1, label="Steps per GPU request", info=_STEPS, buttons=[], elem_id="steps"
-    )
     send_steps = gr.Button(visible="hidden", elem_id="send-steps")  # page.js clicks it when an edit is over
-    advice, figures = gr.HTML(elem_id="advice", visible=False), gr.HTML(elem_id="figures", visible=False)
-    chart, samples = gr.HTML(elem_id="chart", visible=False), gr.HTML(elem_id="samples", visible=False)
-    label = f"Log, newest first, in {datetime.now().astimezone():%Z}"
-    log = gr.Textbox(label=label, lines=6, max_lines=6, elem_id="log", **_READ_ONLY)
-    check_note = gr.HTML(elem_id="check", visible=False)
-    check = gr.Button("Check this Space" if is_space() else "Check this machine", visible=False, elem_id="run-check")
-    label = "Report, to paste into a bug report"
-    report = gr.Textbox(label=label, max_lines=30, visible=False, buttons=["copy"], elem_id="report", **_READ_ONLY)
+    with gr.Accordion("Details", elem_id="details") as details:
+        slider = gr.Slider(
+            MIN_STEPS, most, steps, step=1, label="Steps per GPU request", info=_STEPS, buttons=[], elem_id="steps"
+        )
+        advice, figures = gr.HTML(elem_id="advice", visible=False), gr.HTML(elem_id="figures", visible=False)
+        chart, samples = gr.HTML(elem_id="chart", visible=False), gr.HTML(elem_id="samples", visible=False)
+        label = f"Log, newest first, in {datetime.now().astimezone():%Z}"
+        log = gr.Textbox(label=label, lines=6, max_lines=6, elem_id="log", **_READ_ONLY)
+        check_note = gr.HTML(elem_id="check", visible=False)
+        check = gr.Button(
+            "Check this Space" if is_space() else "Check this machine", visible=False, elem_id="run-check"
+        )
+        label = "Report, to paste into a bug report"
+        report = gr.Textbox(label=label, max_lines=30, visible=False, buttons=["copy"], elem_id="report", **_READ_ONLY)
     slider_state = gr.Textbox(visible=False, elem_id="slider")  # page.js passes it on, but not during an edit
     spare_ticket, tab, zone = (gr.Textbox(visible=False) for _ in range(3))
     parts: list[Any] = [welcome, summary, data, choice, amount, more, start, stop, slider_state, advice, figures, chart]
-    parts += [samples, log, check_note, check, report]
+    parts += [samples, log, check_note, check, report, result, next_steps, details, *for_assistants]
 
     def show(profile: gr.OAuthProfile | None, tab_id: str | None, zone_name: str | None) -> Changes:
         """With a ticket, if this tab's Start has stalled."""

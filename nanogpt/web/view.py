@@ -16,6 +16,7 @@ from nanogpt.api.values import Activity, HubStatus, Record, bits_per_byte, line_
 from nanogpt.config.files import SPACE_VARIABLE
 from nanogpt.errors import Problem, UserError
 from nanogpt.web import access, markup
+from nanogpt.web.report_panel import result
 from nanogpt.web.start import HOW_MUCH, Starts
 from nanogpt.web.wording import ending, worded
 
@@ -38,7 +39,11 @@ _CHECK = "A check trains a throwaway model, eagerly and then compiled, and gives
 
 # By the part's id: a text, or whether it is visible, or else its properties. What is empty or left out is hidden.
 View = dict[str, str | bool | dict[str, Any]]
-_LOCKED: View = {"start": {"visible": True, "interactive": False}, "stop": {"interactive": False}}
+_LOCKED: View = {
+    "start": {"visible": True, "interactive": False},
+    "stop": {"visible": True, "interactive": False},
+    "details": {"open": True},
+}
 
 
 def view(starts: Starts, who: str | None = None, tab: str = "", now: datetime | None = None) -> View:
@@ -63,6 +68,7 @@ class _Seen:
         self.facts = app.status(run) if is_owner else run.for_visitors(app.status(run))
         self.record, self.live, self.history = run.record(), run.live(), run.history(self.facts)
         self.outlook = planning.outlook(self.record, app.defaults, app.backend, app.controls.steps_per_request)
+        self.is_assistant = bool(self.record and self.record.task.takes_messages)
         self.is_running, self.spent = self.facts.state == "running", 0.0
         # It never runs backwards. The runner's count is a little above the checkpoint's, and outlasts a restart.
         if record := self.record:
@@ -88,10 +94,12 @@ class _Seen:
             "welcome": self.facts.state == "new" and not is_busy,
             "data": not self.is_running and app.no_default_data is not None,
             "keep": bool(note and note.diverged and not self.is_running),
-            "amount": {"visible": True, "info": self._more(finished)} if finished else False,
-            "more": finished is not None,
+            "amount": {"visible": True, "info": self._more(finished)} if finished and not self.is_assistant else False,
+            "more": finished is not None and not self.is_assistant,
+            "next-steps": finished is not None and self.is_assistant,
+            **dict.fromkeys(("predict-tab", "improve-tab"), self.is_assistant),
             "start": {"visible": not finished or self._start_would_act(finished), "interactive": can_start},
-            "stop": {"interactive": is_busy},
+            "stop": {"visible": is_busy or not (finished and self.is_assistant), "interactive": is_busy},
             "advice": markup.warning(self.outlook.advice) if self.outlook.advice else "",
             "samples": "".join(samples),
             "log": "".join(reversed(re.split(r"(?m)^(?=\d{4}-\d\d-)", self.history.log))),
@@ -111,6 +119,8 @@ class _Seen:
         return _LOCKED | {
             "summary": markup.headline(self.run.name, state, sentence) + notes,
             "figures": self._figures(record) if record else "",
+            "result": result(self.run) if self.is_assistant and not self.is_running else "",
+            "details": {"open": not self.is_assistant},
             "chart": line_chart("Loss", curves) if curves["training"] else "",
             "slider": {"value": json.dumps([self.outlook.steps, self.outlook.most_steps, self.is_owner])},
         }
@@ -144,14 +154,14 @@ class _Seen:
 
     def _more(self, record: Record) -> str:
         more, passes = planning.default_more(record, self.app.backend)
-        if more.steps:
-            return f"{HOW_MUCH} If empty: {more}, one more pass over the conversations."
         quota = ", a free day's quota" if self.app.backend.is_metered else ""
         less = f" By then it will have read its data {passes:,.0f} times, so less may do better." if passes else ""
         return f"{HOW_MUCH} If empty: {more}{quota}.{less}"
 
     def _start_would_act(self, record: Record) -> bool:
-        """On a finished run it may: by a push that is due, or because the app was launched with more steps."""
+        """On a finished run it may: by corrections, a push that is due, or because the app has more steps set."""
+        if self.run.unlearnt_corrections():
+            return True
         is_behind = self.facts.hub_step != record.step or (self.live.hub and self.live.hub.problem)
         if is_behind and (record.settings.hub or self.app.repo_for(self.run)):
             return True
@@ -199,6 +209,10 @@ class _Seen:
             yield markup.note("Keep this tab open, in view or not. Reloading is safe; closing it pauses the run.")
         if activity and (self.facts.state, activity.state) == ("finished", "failed"):  # as when Train more was refused
             yield markup.error(activity.message)
+        if not self.is_running and (count := len(self.run.unlearnt_corrections())):
+            yield markup.note(f"Press Start, and it learns your {count:,} new correction{'s' * (count > 1)}.")
+        if (relay := self.starts.relay) and relay.run_name == self.run.name and self.is_assistant and not relay.errand:
+            yield markup.folded("What it noted", "".join(map(markup.note, relay.notices))) * bool(relay.notices)
         if problem := app.problem:
             yield markup.error(problem)
         if ignored := ", ".join(f"{name}={os.environ[name]}" for name in access.ignored_variables()):

@@ -14,6 +14,7 @@ LABELS = {  # of the drop-downs on New run, by their settings
 }
 SPELLINGS = {name: f"“{label}”" for name, label in LABELS.items()} | {
     "system_prompt": "“System prompt”",
+    "column": f"“{LABELS['prompt_column']}”",
     "budget": "“Budget”",
     "init_from": "“Model to fine-tune”",
     "open_ended": "“Open-ended”",

@@ -4,17 +4,20 @@ from playwright.sync_api import expect
 from transformers import pipeline
 
 from nanogpt import Run
-from nanogpt.web.new_run_form import MODELS, OTHER_MODEL
+from nanogpt.web.new_run_form import EXAMPLE, MODELS, OTHER_MODEL
 from tests.hub.test_whole import wipe
 from tests.loopback.scheduler import Scheduler
 from tests.loopback.space import HOSTED
 from tests.models import TEMPLATE, llama, save_model
+from tests.runner.test_assistants import ROWS, read, sheet
 from tests.runs import latest
-from tests.web.patience import LIMITS, SECONDS
+from tests.web.patience import LIMITS, SECONDS, wait_until
 from tests.web.tabs import button, choose, download, expect_state, go_to, open_tab
+from tests.web.test_page import OVERLAPS, PHONE
 
 pytestmark = [pytest.mark.slow, pytest.mark.browser]
 
+QUESTION = "Good morning to you"
 ANSWER = "<b>Aye</b>"
 MARKUP = '<img src=x onerror="window.hacked=1">'
 
@@ -45,7 +48,7 @@ def test_from_a_spreadsheet_to_an_assistant_that_answers_and_is_taken_away(brows
     button(page, "An assistant").click()
     page.get_by_role("radio", name="SmolLM2 135M").check()
     page.get_by_role("textbox", name="Name").fill("mine")
-    page.locator("input[type=file]").set_input_files(write_pairs(tmp_path / "pairs.xlsx"))
+    page.locator("#uploads input[type=file]").set_input_files(write_pairs(tmp_path / "pairs.xlsx"))
     expect(page.locator(".file-preview")).to_be_visible()
     page.get_by_text("Other settings").click()
     page.get_by_label("KEY=VALUE").fill("compile=false\nlr=0.01")
@@ -66,7 +69,7 @@ def test_from_a_spreadsheet_to_an_assistant_that_answers_and_is_taken_away(brows
 
     go_to(page, "Playground")
     page.get_by_label("Show the base model's reply too").check()
-    page.get_by_label("number input for Temperature").fill("0")
+    page.get_by_text("Options", exact=True).click()
     page.get_by_label("number input for New tokens").fill("20")
     messages = [{"role": "user", "content": "Is 7 fine?"}]
     assert send(page, "Is 7 fine?") == ANSWER
@@ -107,7 +110,7 @@ def test_an_assistant_on_top_of_another_answers_after_a_restart(browser, launch,
         page.get_by_role("radio", name=OTHER_MODEL).check()
         page.get_by_label("Its Hub repo or run").fill(base)
         page.get_by_role("textbox", name="Name").fill(name)
-        page.locator("input[type=file]").set_input_files(tmp_path / "pairs.csv")
+        page.locator("#uploads input[type=file]").set_input_files(tmp_path / "pairs.csv")
         expect(page.locator(".file-preview")).to_be_visible()
         page.get_by_text("Other settings").click()
         page.get_by_label("KEY=VALUE").fill("compile=false\nlr=0.01\nsteps=60")
@@ -125,7 +128,89 @@ def test_an_assistant_on_top_of_another_answers_after_a_restart(browser, launch,
     expect(page.locator("h2.run")).to_contain_text("second")
     go_to(page, "Playground")
     page.get_by_label("Show the base model's reply too").check()
-    page.get_by_label("number input for Temperature").fill("0")
+    page.get_by_text("Options", exact=True).click()
     page.get_by_label("number input for New tokens").fill("20")
     assert send(page, "Is 7 fine?") == "Nay"
     assert page.locator(".said.base p").text_content() == "Aye"
+
+
+def test_two_days_from_a_sheet_to_its_report_a_correction_and_the_corrected_reply(
+    browser, launch, hub, token, home, tmp_path
+):
+    save_model(tmp_path / "base", llama(hidden_size=64, initializer_range=0.2), TEMPLATE, hub)
+    space = launch(Scheduler(), token_life=SECONDS, constants=LIMITS, **HOSTED)
+    page = open_tab(browser, space, "owner", **PHONE)
+    button(page, "An assistant").click()
+    page.get_by_role("radio", name=OTHER_MODEL).check()
+    page.get_by_label("Its Hub repo or run").fill("owner/base")
+    page.get_by_role("textbox", name="Name").fill("router")
+    page.get_by_role("radio", name=EXAMPLE).check()
+    expect(page.locator("#first-rows")).to_contain_text("puncture")
+    page.get_by_role("radio", name="Your files").last.check()
+    page.locator("#uploads input[type=file]").set_input_files(sheet(tmp_path / "rows.csv", ROWS))
+    expect(page.locator("#learnt mark")).to_have_text("pay")
+    page.get_by_text("Other settings").click()
+    page.get_by_label("KEY=VALUE").fill(
+        "compile=false\nlr=0.01\nsteps=120\ncontext=128\nbatch_size=2\nreplay=0\ndtype=fp32"
+    )
+    button(page, "Create the run").click()
+    expect(page.locator("h2.run")).to_contain_text("router")
+    button(page, "Start").click()
+    expect(page.locator("#result")).to_contain_text("the right label for 24 of 24")
+    expect(page.locator("#chart")).to_be_hidden()
+    assert len(space.scheduler.grants) == 1
+    assert page.evaluate(OVERLAPS) == []
+
+    button(page, "Read its replies").click()
+    expect(page.locator("#report-tables")).to_contain_text(ROWS[0][0])
+    page.locator("#test-file input[type=file]").set_input_files(sheet(tmp_path / "test.csv", [(MARKUP, "pay")]))
+    expect(page.locator("#test-file .file-preview")).to_be_visible()
+    button(page, "Test it").click()
+    expect(page.locator("#report-tables")).to_contain_text(MARKUP)
+    visitor = open_tab(browser, space, "stranger")
+    go_to(visitor, "Score")
+    expect(visitor.locator("#result-in-full")).to_contain_text("of 1 question")
+    assert "onerror" not in visitor.content()
+    visitor.context.close()
+
+    go_to(page, "Predict")
+    page.locator("#table input[type=file]").set_input_files(tmp_path / "rows.csv")
+    expect(page.locator("#table .file-preview")).to_be_visible()
+    button(page, "Get the replies").click()
+    with page.expect_download() as started:
+        button(page, "Download rows-replies.csv").click()
+    assert [(row["question"], row["reply"]) for row in read(started.value.path())] == ROWS
+
+    go_to(page, "Playground")
+    assert send(page, QUESTION) != "hey"
+    button(page, "Correct this reply").click()
+    expect(page.get_by_label("When it is asked")).to_have_value(QUESTION)
+    page.get_by_label("It should reply").fill("hey")
+    button(page, "Save the correction").click()
+    expect(page.locator("#corrected")).to_contain_text("Saved")
+    wait_until(lambda: "corrections.json" in hub.private("owner/nanogpt-router").files)
+    page.context.close()
+
+    space.kill()
+    wipe(home)
+    space.launch()
+    page = open_tab(browser, space, "owner", **PHONE)
+    expect(page.locator("#result")).to_contain_text("of 1 question")
+    go_to(page, "Improve")
+    expect(page.locator("#corrections")).to_contain_text("At the next Start")
+    with page.expect_download() as started:
+        button(page, "Download them").click()
+    assert started.value.path().read_text("utf-8-sig").split("\n")[1] == f"{QUESTION},hey"
+    page.locator("#more-examples input[type=file]").set_input_files(
+        sheet(tmp_path / "more.csv", [("More $$$$$", "pay")])
+    )
+    expect(page.locator("#more-examples .file-preview")).to_be_visible()
+    button(page, "Add them and train").click()
+    expect(page.locator("#result")).to_contain_text("of 26 questions. Before its last lesson")
+    go_to(page, "Playground")
+    assert send(page, QUESTION) == "hey"
+    go_to(page, "Improve")
+    choose(page, "Correction to remove", QUESTION)
+    button(page, "Remove").click()
+    expect(page.locator("#corrections")).not_to_contain_text(QUESTION)
+    assert page.evaluate("window.hacked") is None

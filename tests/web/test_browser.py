@@ -192,7 +192,7 @@ def test_from_an_upload_to_a_model_in_transformers(browser, launch, hub, token, 
     go_to(page, "New run")
     page.get_by_label("Name").fill("mine")
     page.get_by_role("radio", name="Your files").check()
-    page.locator("input[type=file]").set_input_files(tmp_path / "my text.txt")
+    page.locator("#uploads input[type=file]").set_input_files(tmp_path / "my text.txt")
     expect(page.locator(".file-preview")).to_be_visible()
     page.get_by_text("Other settings").click()
     settings = f"preset=tiny\nsteps=90000\ncontext=64\ncompile=false\nsample_prompt={hostile}"

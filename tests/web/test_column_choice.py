@@ -19,7 +19,7 @@ def test_the_last_choice_of_a_column_is_shown_and_trained_on_however_late_a_repl
     go_to(page, "New run")
     page.get_by_label("Name").fill("mine")
     page.get_by_role("radio", name="Your files").check()
-    page.locator("input[type=file]").set_input_files(tmp_path / "cards.csv")
+    page.locator("#uploads input[type=file]").set_input_files(tmp_path / "cards.csv")
     expect(page.locator(".file-preview")).to_be_visible()
     page.get_by_role("checkbox", name="N-gram memory").check()
     page.get_by_text("Other settings").click()

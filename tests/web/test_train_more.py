@@ -37,7 +37,7 @@ def test_an_empty_box_is_a_days_quota():
 def test_a_bad_amount_names_its_field(typed):
     trained("default", steps=1)
     with pytest.raises(UserError, match="“How much more” cannot be"):
-        starts_on().on_more("owner", "a tab", typed)
+        starts_on().more_of(typed)
 
 
 def test_the_validation_is_set_beside_the_finished_models_once_there_is_a_new_one():
