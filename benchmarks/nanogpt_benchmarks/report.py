@@ -26,6 +26,17 @@ def lines(results: Mapping[str, Any]) -> Iterator[str]:
             for name, of in chat.items()
         ]
         yield from _section(("LoRA on conversations", "real tokens a second", "ours is faster by"), ways)
+    if replies := results.get("replies"):
+        rows = [
+            (
+                name if name == OURS else f"generate, {name}",
+                _range(of["replies_per_second"]),
+                _range(of["ours_faster"]),
+                f"{of['same_text']:.0%}",
+            )
+            for name, of in replies.items()
+        ]
+        yield from _section(("Greedy replies", "replies a second", "ours is faster by", "same text"), rows)
     if losses := results.get("chat_loss"):
         yield from _section(
             ("After training", "loss on held-out answers"), [(k, f"{v:.4f}") for k, v in losses.items()]

@@ -36,8 +36,8 @@ class Options:
 
 
 def run_suite(overrides: Overrides, options: Options, say: Notify) -> dict[str, Any]:
-    if unknown := set(options.only) - {*PARTS, "ladder"}:
-        raise UserError(f"The benchmark has no part {min(unknown)!r}. Choose from {', '.join(PARTS)}, ladder.")
+    if unknown := set(options.only) - set(known := (*PARTS, "replies", "ladder")):
+        raise UserError(f"The benchmark has no part {min(unknown)!r}. Choose from {', '.join(known)}.")
     if "ladder" in options.only or options.rungs:
         if set(options.only) - {"ladder"} or overrides.keys() & {"init_from", "preset", "architecture"}:
             raise UserError(
@@ -49,9 +49,11 @@ def run_suite(overrides: Overrides, options: Options, say: Notify) -> dict[str, 
     if overrides.get("init_from"):
         from nanogpt_benchmarks.chat import run_chat_suite
 
-        if extra := set(options.only) - {"speed", "quality"}:
-            raise UserError(f"With --init-from the benchmark has the parts speed and quality, not {min(extra)}.")
-        return run_chat_suite(overrides, set(options.only or ["speed"]), options.rounds, say)
+        if extra := set(options.only) - {"speed", "quality", "replies"}:
+            raise UserError(f"With --init-from the parts are speed, quality and replies, not {min(extra)}.")
+        return run_chat_suite(overrides, set(options.only or ["speed", "replies"]), options.rounds, say)
+    if "replies" in parts:
+        raise UserError("The part replies needs a chat model as --init-from, and conversations as --data.")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         new = full_size_draft({**overrides, "steps": 1}, Backend(), folder, say)

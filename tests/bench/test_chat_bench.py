@@ -55,6 +55,13 @@ def test_the_benchmark_sets_lora_beside_trl(pairs, tmp_path, monkeypatch):
     assert "TRL, unpadded" in "\n".join(lines(results))
 
 
+def test_replies_are_timed_beside_generate_which_writes_the_same_text(pairs, tmp_path):
+    base = str(save_model(tmp_path / "base", llama(initializer_range=0.5), TEMPLATE))
+    results = chat.run_chat_suite(SETTINGS | {"init_from": base, "data": pairs}, {"replies"}, 1, print)
+    assert [way["same_text"] for way in results["replies"].values()] == [1, 1, 1, 1]
+    assert "generate, 16 at a time" in "\n".join(lines(results))
+
+
 @pytest.mark.slow
 def test_a_way_to_batch_that_dies_is_left_out_with_a_notice(pairs, tmp_path, monkeypatch):
     monkeypatch.setattr(trl_baseline, "ways_to_batch", lambda settings: {"unknown to its process": {}})
