@@ -1,4 +1,4 @@
-"""Watches a chunk from inside its worker: what the compiler does, and each operation of one step."""
+"""Watches a chunk from inside its worker: what the compiler does, and each operation of a step or of replies."""
 
 import ctypes
 import time
@@ -87,8 +87,8 @@ def _size(x):
 
 
 class Probe:
-    def __init__(self, trainer):
-        self.steps, self.built = [], Counter()
+    def __init__(self, trainer, replies):
+        self.steps, self.replies, self.built = [], [], Counter()
         self.operations = Operations()
         step, build, bench = trainer.step, CachingAutotuner._precompile_config, CachingAutotuner.bench
 
@@ -100,7 +100,17 @@ class Probe:
             self.steps.append({"syncs": host_syncs() - syncs, "compiles": compiles, "host_seconds": seconds})
             return result
 
-        trainer.step = watched_step
+        def watched_replies(model, prompts, greedy=replies.greedy, **options):
+            if self.replies:
+                return greedy(model, prompts, **options)
+            syncs, steps = host_syncs(), []
+            with Operations() as operations, torch.no_grad():  # inference mode would hide what an operation is made of
+                found = greedy.__wrapped__(model, prompts, **options | {"before_step": lambda: steps.append(1)})
+            shape = len(prompts), max(map(len, prompts)), len(steps)
+            self.replies.append({"shape": shape, "operations": operations.seen, "syncs": host_syncs() - syncs})
+            return found
+
+        trainer.step, replies.greedy = watched_step, watched_replies
         CachingAutotuner._precompile_config = self._counting("kernels", build)
         CachingAutotuner.bench = self._counting("autotune trials", bench)
 
@@ -114,6 +124,7 @@ class Probe:
     def findings(self):
         return {
             "steps": self.steps,
+            "replies": self.replies,
             "operations": self.operations.seen,
             "built": self.built,
             "graph_breaks": list(counters["graph_break"]),

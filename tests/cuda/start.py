@@ -1,6 +1,7 @@
 """One Start of two chunks, each in a fresh worker of the real `spaces`: python start.py FOLDER SETTINGS [CALL]...
 
 Each CALL is a function of the driver for the parent to call, which the product must never do.
+If FOLDER holds questions.csv, a second Start replies to them.
 """
 
 import ctypes
@@ -14,10 +15,11 @@ from pathlib import Path
 import spaces
 
 import nanogpt.backends.zerogpu.unpatch  # noqa: F401  # first, as in app.py
-from nanogpt.backends.events import Controls, TrainRequest
+from nanogpt.backends.events import Controls, Predict, TrainRequest
 from nanogpt.backends.zerogpu.backend import backend_for, run_in_worker
 from nanogpt.runner.training import train
 from nanogpt.store.run import RunFolder
+from nanogpt.train import replies
 from nanogpt.train.trainer import Trainer
 from nanogpt.web import page  # noqa: F401  # the rest of the app must not call the driver as it is imported
 
@@ -29,7 +31,7 @@ folder, settings = Path(sys.argv[1]), json.loads(sys.argv[2])
 def train_chunk(request):
     from probe import Probe  # not in the parent, where it would import the compiler ahead of the product
 
-    probe, began = Probe(Trainer), time.process_time()
+    probe, began = Probe(Trainer, replies), time.process_time()
     report = run_in_worker(replace(request, seconds=1000))
     findings = probe.findings() | {"seconds": report.seconds, "cpu_seconds": time.process_time() - began}
     with (folder / "workers.jsonl").open("a") as file:
@@ -41,6 +43,10 @@ def start():
     order = TrainRequest(RunFolder(folder / "run"), settings, until_step=2 * STEPS, cap=10**4)
     *_, ending = train(order, backend_for(train_chunk), Controls(STEPS))
     print(ending.message)
+    if (questions := folder / "questions.csv").exists():
+        order = TrainRequest(order.run, errand=Predict(questions, folder / "replies.csv"), cap=10**4)
+        *_, ending = train(order, backend_for(train_chunk), Controls())
+        print(ending.message)
 
 
 for name in sys.argv[3:]:

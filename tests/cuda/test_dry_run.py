@@ -13,7 +13,8 @@ import transformers
 
 from nanogpt.data.tokenizer import byte_tokenizer
 from nanogpt.plan.plan import new_settings
-from nanogpt.store import checkpoint
+from nanogpt.runner.answering import HEADROOM
+from nanogpt.store import checkpoint, report
 from nanogpt.store.run import RunFolder
 from nanogpt.train import estimates
 from tests.cuda.dry_run import dry_run
@@ -35,7 +36,7 @@ CASES = {
     "classic": ("sm_120", {"preset": "classic", "compile": True}),
     "fine-tune": ("sm_120", {"init_from": "llama", "compile": True}),
     "fine-tune on sm_90": ("sm_90", {"init_from": "llama", "compile": True}),
-    "LoRA on 1.7B": ("sm_120", {"init_from": "1.7B", "compile": True}),
+    "LoRA on 1.7B": ("sm_120", {"init_from": "1.7B", "compile": True, "replay": 0}),
 }
 MOST = {"small": (40e9, 0.065), "ngram": (43e9, 1.15 * 0.0635)}  # bytes and modelled seconds a step
 HEAVIEST_SHOWN = 8
@@ -146,6 +147,37 @@ def test_a_start_trains_compiled_from_a_cold_cache_and_a_warm_one(name, tmp_path
     if name in MOST:
         assert sum(size for _, size, _ in warm["operations"]) <= MOST[name][0]
         assert seconds <= MOST[name][1]
+
+
+def test_an_assistant_replays_trains_and_reports_in_one_request_and_predicts_in_another(tmp_path, record_property):
+    rows = "".join(f"Which is number {n}?,{chr(97 + n)}{n}\n" for n in range(8))
+    (tmp_path / "rows.csv").write_text("question,answer\n" + rows)
+    (tmp_path / "questions.csv").write_text("question\n" + "".join(f"{n:03} {'?' * 60}\n" for n in range(200)))
+    settings = {"init_from": large_llama(tmp_path / "llama"), "data": str(tmp_path / "rows.csv"), "steps": 2}
+    found = dry_run(tmp_path, "sm_120", settings)
+    record = checkpoint.latest(RunFolder(found.folder), verified=True).record
+    assert record.finished and record.data.replay_digest, found.log
+    assert report.read(found.folder, record).items == 8, found.log
+    assert len((tmp_path / "replies.csv").read_text().splitlines()) == 201
+    assert not found.hub_calls_in_workers
+
+    _, predicting = found.workers
+    (batch,) = predicting["replies"]
+    (rows, prompt, steps), peak = batch["shape"], predicting["peak_memory"]
+    card = CARDS["sm_120"]
+    seconds = modelled_seconds(batch["operations"], card._replace(flops=card.flops / 2))  # TF32
+    planned = estimates.reply_seconds(record.settings, record.parameters, "gpu", rows, prompt, steps)
+    room = 4 * record.parameters + rows * (prompt + steps) * estimates.reply_token_bytes(record.settings)
+    record_property(
+        "summary",
+        f"replies on 1.7B: {rows} prompts of {prompt} tokens, {steps} steps, {batch['syncs']} syncs, "
+        f"{seconds:.2f} s modelled on {card.name} ({planned:.2f} planned), "
+        f"{peak / 1e9:.1f} GB at the peak ({room / 1e9:.1f} planned)",
+    )
+    assert rows == 200
+    assert batch["syncs"] <= 4 * steps
+    assert peak <= room <= 2 * peak
+    assert planned / HEADROOM <= seconds <= planned * HEADROOM
 
 
 def test_out_of_memory_on_the_card_halves_the_micro_batch(tmp_path, record_property):
