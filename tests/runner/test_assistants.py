@@ -215,7 +215,7 @@ def test_chunks_and_empty_disks_change_neither_replay_nor_new_rows(new, tmp_path
     whole.train(**new, steps=6, progress=False)
     whole.train(add=more, until_step=12, progress=False)
     trained(**new, steps=6, hub=REPO, until=1)
-    first = {"data": new["data"]}  # a path from the Hub is read only if it is given again
+    first = {"hub": REPO, "data": new["data"]}  # a path from the Hub is read only if it is given again
     for call in (
         first | {"steps_per_request": 2},
         first | {"add": more, "until_step": 7},
