@@ -36,7 +36,7 @@ def lines(results: Mapping[str, Any]) -> Iterator[str]:
             )
             for name, of in replies.items()
         ]
-        yield from _section(("Greedy replies", "replies a second", "ours is faster by", "same text"), rows)
+        yield from _section(("Greedy replies, eager fp32", "replies a second", "ours is faster by", "same text"), rows)
     if losses := results.get("chat_loss"):
         yield from _section(
             ("After training", "loss on held-out answers"), [(k, f"{v:.4f}") for k, v in losses.items()]
