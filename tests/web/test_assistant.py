@@ -182,10 +182,10 @@ def test_two_days_from_a_sheet_to_its_report_a_correction_and_the_corrected_repl
     assert [(row["question"], row["reply"]) for row in read(started.value.path())] == ROWS
 
     go_to(page, "Playground")
-    assert send(page, QUESTION) != "hey"
+    assert send(page, QUESTION) != "pay"
     button(page, "Correct this reply").click()
     expect(page.get_by_label("When it is asked")).to_have_value(QUESTION)
-    page.get_by_label("It should reply").fill("hey")
+    page.get_by_label("It should reply").fill("pay")
     button(page, "Save the correction").click()
     expect(page.locator("#corrected")).to_contain_text("Saved")
     wait_until(lambda: "corrections.json" in hub.private("owner/nanogpt-router").files)
@@ -200,7 +200,7 @@ def test_two_days_from_a_sheet_to_its_report_a_correction_and_the_corrected_repl
     expect(page.locator("#corrections")).to_contain_text("At the next Start")
     with page.expect_download() as started:
         button(page, "Download them").click()
-    assert started.value.path().read_text("utf-8-sig").split("\n")[1] == f"{QUESTION},hey"
+    assert started.value.path().read_text("utf-8-sig").split("\n")[1] == f"{QUESTION},pay"
     page.locator("#more-examples input[type=file]").set_input_files(
         sheet(tmp_path / "more.csv", [("More $$$$$", "pay")])
     )
@@ -208,7 +208,7 @@ def test_two_days_from_a_sheet_to_its_report_a_correction_and_the_corrected_repl
     button(page, "Add them and train").click()
     expect(page.locator("#result")).to_contain_text("of 26 questions. Before its last lesson")
     go_to(page, "Playground")
-    assert send(page, QUESTION) == "hey"
+    assert send(page, QUESTION) == "pay"
     go_to(page, "Improve")
     choose(page, "Correction to remove", QUESTION)
     button(page, "Remove").click()
