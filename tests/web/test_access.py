@@ -19,8 +19,9 @@ from tests.web.patience import LIMITS, SECONDS
 SECRET = "words from the owner's diary"
 
 
-def everything_in(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+def everything_in(folder, but=()):
+    paths = (path for path in folder.rglob("*") if not any(map(path.is_relative_to, but)))
+    return {path: path.read_bytes() for path in paths if path.is_file()}
 
 
 def call(http, index, data):
@@ -63,7 +64,8 @@ def test_visitors_change_nothing_and_get_no_file(launch, simulated_clock, hub, h
     assert len(events) > 15 and "words from the owner" in call(owner, refresh["id"], values(refresh))
     assert owner.get("/download/default/model").content[:2] == b"PK"
 
-    before = everything_in(home), everything_in(tmp_path / "gradio"), hub.model("owner/run").head
+    sent = list(home.glob("default/.scratch-*"))  # the owner's export goes a moment after its last byte
+    before = everything_in(home, but=sent), everything_in(tmp_path / "gradio"), hub.model("owner/run").head
     paths = [f"/download/default/{kind}" for kind in ("model", "run", "gguf", "q8_0")] + [
         "/gradio_api/deep_link?session_hash=s1"
     ]
@@ -83,7 +85,7 @@ def test_visitors_change_nothing_and_get_no_file(launch, simulated_clock, hub, h
         assert client.predict(api_name="/status")["step"] == 5
         with pytest.raises(AppError, match="may do that"):
             client.predict(10, api_name="/train")
-    assert before == (everything_in(home), everything_in(tmp_path / "gradio"), hub.model("owner/run").head)
+    assert before == (everything_in(home, but=sent), everything_in(tmp_path / "gradio"), hub.model("owner/run").head)
     assert not scheduler.grants
 
     job = space.client(token).submit(10, api_name="/train")
