@@ -1,4 +1,6 @@
+import os
 import re
+from pathlib import Path
 
 import httpx
 import psutil
@@ -20,8 +22,8 @@ SECRET = "words from the owner's diary"
 
 
 def everything_in(folder, but=()):
-    paths = (path for path in folder.rglob("*") if not any(map(path.is_relative_to, but)))
-    return {path: path.read_bytes() for path in paths if path.is_file()}
+    paths = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)  # rglob fails if one goes
+    return {path: path.read_bytes() for path in paths if not any(map(path.is_relative_to, but))}
 
 
 def call(http, index, data):
