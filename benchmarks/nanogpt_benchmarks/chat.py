@@ -40,9 +40,9 @@ from nanogpt_benchmarks import trl_baseline
 from nanogpt_benchmarks.compare import summarize
 from nanogpt_benchmarks.drafts import save_draft
 from nanogpt_benchmarks.isolated import in_new_process
+from nanogpt_benchmarks.models import OURS
 from nanogpt_benchmarks.replies import reply_speeds
 
-OURS = "ours"
 ROUND_SECONDS = 5.0
 TRL_LEARNING_RATE = 2e-4  # what is usually given to TRL for LoRA; ours is tried too
 MAX_BLOCKS = 4  # of the data, about a megabyte each

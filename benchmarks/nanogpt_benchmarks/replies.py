@@ -18,8 +18,8 @@ from nanogpt.store.run import RunFolder
 from nanogpt.train import hardware
 from nanogpt.train.replies import Questions
 from nanogpt_benchmarks.compare import summarize
+from nanogpt_benchmarks.models import OURS
 
-OURS = "ours"
 QUESTIONS = {"cpu": 64, "gpu": 1024}
 BATCH_SIZES = {"cpu": (16, 32, 64), "gpu": (64, 256, 1024)}
 MAX_TOKENS = 32
