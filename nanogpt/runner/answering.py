@@ -8,6 +8,7 @@ from functools import cached_property
 from nanogpt.backends.events import Ended, EndOfStart, Errand, Event, Predict, Waiting
 from nanogpt.backends.local import Backend, Session
 from nanogpt.data.examples import read_examples
+from nanogpt.data.readers.records import Message
 from nanogpt.errors import Notify
 from nanogpt.evaluate.asking import Asker
 from nanogpt.evaluate.prediction import Prediction
@@ -44,7 +45,10 @@ class Answering(ExitStack):
 
     @cached_property
     def own_exam(self) -> Exam:
-        return Exam(self.asker, self.enter_context(speakers_of(self.run, self.current, self.notify)))
+        return self._exam(self.asker)
+
+    def _exam(self, asker: Asker, test: Sequence[list[Message]] | None = None) -> Exam:
+        return Exam(asker, self.enter_context(speakers_of(self.run, self.current, self.notify)), test)
 
     def has_own_report(self) -> bool:
         found = report.read(self.run.folder, record := self.current.record)
@@ -60,10 +64,8 @@ class Answering(ExitStack):
             self.forget(prediction.asked)
             return f"It has replied to {len(prediction.rows):,} rows."
         if errand.test:
-            asker, test = self.asker, read_examples(errand.test, self.current.record.settings, self.notify)
-            yield from self.report(
-                Exam(asker, self.enter_context(speakers_of(self.run, self.current, self.notify)), test)
-            )
+            settings = self.current.record.settings
+            yield from self.report(self._exam(self.asker, read_examples(errand.test, settings, self.notify)))
         elif not self.has_own_report():
             yield from self.report(self.own_exam)
         return "The report is ready."
