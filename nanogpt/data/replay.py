@@ -1,8 +1,10 @@
 """Replay: general questions among a run's own conversations, so that the model keeps what it knew.
 
-Each is answered by the start of the base model's own reply. Those replies are written on the device, just before the
-first step, and rows are packed before that. So a row holds numbered slots, which a chunk fills from the table of
-replies.
+Each is answered by the start of the base model's own reply, and at each of its tokens the model learns the base's whole
+distribution. Training on the one token instead would make the model surer of it than the base was, and so change it.
+
+Those replies are written on the device, just before the first step, and rows are packed before that. So a row holds
+numbered slots, which a chunk fills from the table of replies.
 """
 
 import itertools
@@ -15,12 +17,14 @@ from nanogpt.data.answers import Habit
 from nanogpt.data.chat.packing import FIRST, LABEL
 from nanogpt.data.chat.template import ChatTemplate, Rendered
 from nanogpt.data.corpus import permutation
-from nanogpt.data.tokenizer import Tokens
 
-# Stored runs depend on these three.
+# Stored runs depend on these.
 QUESTIONS = Path(__file__).with_name("general-questions.txt").read_text(encoding="utf-8")
 REPLY_TOKENS = 24  # of each reply, at most
 SLOT = 1 << 29  # flags the index of an entry of the table, in place of a token id
+LIKELIEST = 32  # the tokens of a distribution that are kept apart; all others count as one
+DISTRIBUTION = np.dtype([("tokens", "<i4", LIKELIEST), ("probabilities", "<f4", LIKELIEST)])
+TABLE = np.dtype([("entry", "<u4"), ("base", DISTRIBUTION)])  # where the probabilities are 0, the entry is the label
 
 
 class Replay:
@@ -46,21 +50,20 @@ class Replay:
         return Rendered(ids, ids >= SLOT, label_bytes=0)
 
 
-def table_of(replies: Sequence[list[int]], habit: Habit, template: ChatTemplate) -> Tokens:
-    """The entry of a row for each slot. After a short reply comes padding.
+def table_of(
+    replies: Sequence[list[int]], distributions: Sequence[np.ndarray], habit: Habit, template: ChatTemplate
+) -> np.ndarray:
+    """What fills each slot. After a short reply comes padding.
 
     The end of a reply is trained only after a habit's closing. Otherwise the run's own rows decide how answers end.
     """
-    table = np.full((len(replies), REPLY_TOKENS), FIRST, np.uint32)
-    for entries, reply in zip(table, replies, strict=True):
-        ids = reply
-        if any(habit) and (text := template.tokenizer.decode(reply).strip()):
+    table = np.zeros((len(replies), REPLY_TOKENS), TABLE)
+    table["entry"] = FIRST
+    for slots, ids, distribution in zip(table, replies, distributions, strict=True):
+        if any(habit) and (text := template.tokenizer.decode(ids).strip()):
             text, ends = habit.on(text)
             ids = template.answer(text)[: None if ends else -1][:REPLY_TOKENS]
-        entries[: len(ids)] = np.array(ids, np.uint32) | LABEL
+        else:
+            slots["base"][: len(ids)] = distribution
+        slots["entry"][: len(ids)] = np.array(ids, np.uint32) | LABEL
     return table.ravel()
-
-
-def fill_slots(rows: Tokens, table: Tokens) -> None:
-    is_slot = rows & SLOT > 0
-    rows[is_slot] = table[rows[is_slot] & (SLOT - 1)]

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
@@ -94,7 +95,8 @@ class Asker:
     def replay(self) -> General:
         base = Speaker("base", without_adapter=self.record.settings.lora_rank > 0)
         habit = Habit() if self.labels else Habit.of(self.examples)
-        return General(self.questions(base, self.task.replay.prompts, REPLY_TOKENS), habit)
+        questions = self.questions(base, self.task.replay.prompts, REPLY_TOKENS)
+        return General(replace(questions, with_distributions=True), habit)
 
     def questions(
         self, speaker: Speaker, prompts: Sequence[Ids], max_tokens: int, choices: Sequence[Ids] = ()

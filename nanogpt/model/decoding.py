@@ -14,6 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from nanogpt.model.interface import LanguageModel
 
 Ids = list[int]
+_ROWS_OF_LOGITS = 16  # replies whose logits are held at once
 
 
 @torch.inference_mode()
@@ -55,6 +56,18 @@ def greedy(
         tokens = torch.tensor([reply[-1:] for reply in running], device=device)
         is_real = torch.nn.functional.pad(is_real, (0, 1), value=True)
     return [reply[:-1] if reply[-1] in stop_ids else reply for reply in replies]
+
+
+@torch.inference_mode()
+def likeliest(model: LanguageModel, prompts: Sequence[Ids], replies: Sequence[Ids], k: int) -> tuple[Tensor, Tensor]:
+    """For each token of each reply, the `k` greatest probabilities in its place, and their tokens, on the host."""
+    device, found = next(model.parameters()).device, []
+    for start in range(0, len(prompts), _ROWS_OF_LOGITS):
+        pairs = [*zip(prompts, replies, strict=True)][start : start + _ROWS_OF_LOGITS]
+        tokens = pad_sequence([torch.tensor(prompt + reply) for prompt, reply in pairs], batch_first=True)
+        is_reply = pad_sequence([torch.tensor([False] * len(a) + [True] * len(b)) for a, b in pairs], batch_first=True)
+        found.append(model.logits_at(tokens[:, :-1].to(device), is_reply[:, 1:].to(device)).softmax(dim=1).topk(k))
+    return torch.cat([each.values for each in found]).cpu(), torch.cat([each.indices for each in found]).cpu()
 
 
 def _shared_length(prompts: Sequence[Ids]) -> int:

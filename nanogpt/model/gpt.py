@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from nanogpt.model.interface import Compiler, LanguageModel, packed_mask, positions_of, trainable_state
+from nanogpt.model.interface import Batch, Compiler, LanguageModel, packed_mask, positions_of, trainable_state
 from nanogpt.model.loss import SOFT_CAP, TileFunction, autocast_dtype, head_loss, tile_loss
 
 NORM_EPS = 1e-6
@@ -226,11 +226,10 @@ class GPT(LanguageModel):
         self.load_state_dict(weights, assign=True)
         self.tile_loss: TileFunction = tile_loss
 
-    def forward(
-        self, inputs: Tensor, labels: Tensor, positions: Tensor | None = None, label_counts: Tensor | None = None
-    ) -> Tensor:
-        hidden = self.hidden(inputs, positions=positions).flatten(0, 1)
-        return head_loss(hidden, self.lm_head.weight, labels.flatten(), self.tile_loss)
+    def forward(self, batch: Batch) -> Tensor:
+        """Its loss is fused with the head, and takes no soft labels."""
+        hidden = self.hidden(batch.inputs, positions=batch.positions).flatten(0, 1)
+        return head_loss(hidden, self.lm_head.weight, batch.labels.flatten(), self.tile_loss)
 
     def hidden(self, tokens: Tensor, cache: list[KVCache] | None = None, positions: Tensor | None = None) -> Tensor:
         return self.model(tokens, cache, positions)

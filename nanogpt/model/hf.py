@@ -33,6 +33,7 @@ transformers.AttentionInterface.register(_CAUSAL_SDPA, sdpa_attention_forward)
 AutoConfig.register(NGramConfig.model_type, NGramConfig)
 AutoModelForCausalLM.register(NGramConfig, NGramForCausalLM)
 
+SOFT_WEIGHT = 4  # of a soft label beside a hard one. It pulls on nothing until the model has strayed.
 _ROUNDING = 1e-5  # relative; a mixture of experts rounds differently when its routing changes
 _DROPOUTS = ("attn_pdrop", "resid_pdrop", "embd_pdrop", "attention_dropout")
 
@@ -47,9 +48,8 @@ class HFModel(LanguageModel):
         self.pads_anywhere = model.config._attn_implementation == _CAUSAL_SDPA  # a sliding window would count padding
         self.train()
 
-    def forward(
-        self, inputs: Tensor, labels: Tensor, positions: Tensor | None = None, label_counts: Tensor | None = None
-    ) -> Tensor:
+    def forward(self, batch: Batch) -> Tensor:
+        inputs, labels, positions, label_counts, soft_labels, probabilities = batch
         if positions is None or label_counts is None:
             return (self.train_loss if self.training else _loss)(self.hf(inputs, use_cache=False).logits, labels)
         # With any other attention, `transformers` makes each layer's mask from the positions, at one host sync.
@@ -59,7 +59,9 @@ class HFModel(LanguageModel):
         head = self.hf.get_output_embeddings()
         with head.register_forward_pre_hook(lambda _, hidden: hidden[0].flatten(0, 1).index_select(0, kept)[None]):
             logits = self.hf(inputs, attention_mask=mask, position_ids=positions, use_cache=False).logits
-        return _loss(logits, labels.flatten()[kept])
+        if soft_labels is None or probabilities is None:
+            return _loss(logits, labels.flatten()[kept])
+        return _soft_loss(logits[0], *(x.flatten(0, 1)[kept] for x in (labels, soft_labels, probabilities)))
 
     def next_logits(self, tokens: Tensor, cache: Any = None, is_real: Tensor | None = None) -> tuple[Tensor, Any]:
         padding, new = {}, tokens.size(1)
@@ -118,6 +120,15 @@ def _block_forward(block: nn.Module, compiled: Callable[..., Any], *args: Any, *
 
 def _loss(logits: Tensor, labels: Tensor) -> Tensor:
     return F.cross_entropy(logits.float().flatten(0, 1), labels.flatten(), ignore_index=IGNORED, reduction="sum")
+
+
+def _soft_loss(logits: Tensor, labels: Tensor, soft_labels: Tensor, probabilities: Tensor) -> Tensor:
+    """Cross-entropy, or where there are soft labels the KL divergence from them, with all other tokens as one more."""
+    log_q = logits.float().log_softmax(dim=1).gather(1, torch.cat((labels[:, None], soft_labels), dim=1))
+    hard, soft = log_q[:, 0], log_q[:, 1:]
+    p_rest, q_rest = ((1 - x.sum(dim=1, keepdim=True)).clamp(min=1e-6) for x in (probabilities, soft.exp()))
+    divergence = F.kl_div(torch.cat((soft, q_rest.log()), 1), torch.cat((probabilities, p_rest), 1), reduction="none")
+    return torch.where(probabilities[:, 0] > 0, SOFT_WEIGHT * divergence.sum(dim=1), -hard).sum()
 
 
 def from_config(config: dict[str, Any], seed: int) -> HFModel:
@@ -227,7 +238,7 @@ def check_packing(model: HFModel, name: str) -> None:
     rows = torch.randint(size // 4, size // 2, (2, 9), generator=torch.Generator().manual_seed(0))
     rows[:, 4:], rows[:, [0, 4]] = rows[0, 4:] | LABEL, rows[0, 0] | FIRST  # they differ before position 4 alone
     with torch.no_grad():
-        a, b = (model.eval()(*Batch.from_packed(row[None])) for row in rows)
+        a, b = (model.eval()(Batch.from_packed(row[None])) for row in rows)
     model.train()
     if (a - b).abs() > _ROUNDING * a:
         raise UserError(

@@ -17,13 +17,16 @@ Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
 class Batch(NamedTuple):
-    """The arguments of a model's forward pass. Labels are already shifted: `labels[:, t]` follows `inputs[:, t]`."""
+    """What a model's forward pass takes. Labels are already shifted: `labels[:, t]` follows `inputs[:, t]`."""
 
     inputs: Tensor  # (batch, time)
     labels: Tensor  # (batch, time)
     # Only for packed rows:
     positions: Tensor | None = None  # (batch, time), each within its own sequence
     label_counts: Tensor | None = None  # (batch,), on the host, so that a step can size its logits without a sync
+    # Only with replay: a distribution to learn in place of the label, where its probabilities are not all 0.
+    soft_labels: Tensor | None = None  # (batch, time, k)
+    probabilities: Tensor | None = None  # (batch, time, k); what they lack of 1 belongs to all other tokens
 
     @classmethod
     def from_rows(cls, rows: Tensor) -> Self:
@@ -74,10 +77,8 @@ class LanguageModel(nn.Module, ABC):
     pads_anywhere = False  # `next_logits` takes padding inside a row too, and not only on its left
 
     @abstractmethod
-    def forward(
-        self, inputs: Tensor, labels: Tensor, positions: Tensor | None = None, label_counts: Tensor | None = None
-    ) -> Tensor:
-        """The loss summed over the labels that are not ignored. The arguments are those of a `Batch`."""
+    def forward(self, batch: Batch) -> Tensor:
+        """The loss summed over the labels that are not ignored."""
 
     @abstractmethod
     def next_logits(self, tokens: Tensor, cache: Any = None, is_real: Tensor | None = None) -> tuple[Tensor, Any]:

@@ -9,8 +9,7 @@ import numpy as np
 import torch
 
 from nanogpt.data.corpus import Cursor
-from nanogpt.data.replay import fill_slots
-from nanogpt.data.tokenizer import Tokens
+from nanogpt.data.replay import SLOT
 from nanogpt.model.interface import Batch
 from nanogpt.store.record import Record
 from nanogpt.train.distributed import World
@@ -33,6 +32,21 @@ class Window:
         return self.cursor._replace(offset=self.cursor.offset + position - self.start)
 
 
+class _Replay:
+    def __init__(self, tokens: torch.Tensor, table: np.ndarray) -> None:
+        """Fills the slots of `tokens` from the `table`."""
+        table = np.append(table, np.zeros(1, table.dtype))  # for every token that is no slot
+        base = table["base"]
+        columns = table["entry"].view(np.int32), base["tokens"].astype(np.int64), base["probabilities"]
+        entries, self.soft_labels, self.probabilities = (torch.tensor(x.copy(), device=tokens.device) for x in columns)
+        self.slots = torch.where(tokens & SLOT > 0, tokens & (SLOT - 1), -1)
+        tokens.copy_(torch.where(self.slots < 0, tokens, entries[self.slots]))
+
+    def with_soft_labels(self, batch: Batch, index: int) -> Batch:
+        slots = self.slots[index, :, 1:]
+        return batch._replace(soft_labels=self.soft_labels[slots], probabilities=self.probabilities[slots])
+
+
 class Batches:
     def __init__(
         self,
@@ -42,7 +56,7 @@ class Batches:
         record: Record,
         device: torch.device,
         world: World,
-        replay: Tokens | None = None,
+        replay: np.ndarray | None = None,
     ) -> None:
         shape = (steps, record.settings.batch_size, record.settings.context + 1)
         self._windows, self._first_step, self._step_tokens = windows, record.step, math.prod(shape[1:])
@@ -54,10 +68,9 @@ class Batches:
             low, high = max(window.start, start), min(window.end, start + len(flat))
             if low < high:
                 ids = np.fromfile(window.path, dtype, high - low, offset=(low - window.start) * token_bytes)
-                if replay is not None:
-                    fill_slots(ids.view(np.uint32), replay)
                 flat[low - start : high - start] = torch.from_numpy(ids)
         world.broadcast(self._tokens)
+        self._replay = None if replay is None else _Replay(self._tokens, replay)
         # LABEL is the sign bit. The counts come to the host once, so that no step waits for them.
         self._label_counts = (self._tokens[:, :, 1:] < 0).sum(dim=2).cpu() if record.task.is_packed else None
 
@@ -65,7 +78,8 @@ class Batches:
         index = step - self._first_step
         rows = self._tokens[index].long() & self._mask
         counts = self._label_counts
-        return Batch.from_rows(rows) if counts is None else Batch.from_packed(rows, counts[index])
+        batch = Batch.from_rows(rows) if counts is None else Batch.from_packed(rows, counts[index])
+        return self._replay.with_soft_labels(batch, index) if self._replay else batch
 
     def cursor_after(self, steps: int) -> Cursor:
         position = steps * self._step_tokens

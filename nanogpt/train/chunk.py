@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from nanogpt.data.chat.template import ChatTemplate
-from nanogpt.data.replay import table_of
+from nanogpt.data.replay import TABLE, table_of
 from nanogpt.data.source import digest
 from nanogpt.data.tokenizer import Tokenizer
 from nanogpt.errors import UserError
@@ -69,7 +69,8 @@ class Chunk(Job):
         questions, habit = self.replay
         if is_answered := answer([questions], clock):
             current = store.Checkpoint.read(self.checkpoint)
-            table = table_of(questions.replies(current), habit, ChatTemplate(Tokenizer.load(current.folder)))
+            template = ChatTemplate(Tokenizer.load(current.folder))
+            table = table_of(questions.replies(current), questions.distributions(current), habit, template)
             with atomic_write(self.run.data / REPLAY_FILE) as partial:
                 partial.write_bytes(table.tobytes())
             questions.forget(current)
@@ -86,8 +87,9 @@ def train_loop(chunk: Chunk, last: store.Checkpoint, device: hardware.Device, wo
     trainer = restore(last, device.torch, world)
     replay = None
     if settings.replay and world.is_main:
-        replay = np.fromfile(file := chunk.run.data / REPLAY_FILE, np.uint32)
+        replay = np.fromfile(file := chunk.run.data / REPLAY_FILE, TABLE)
         record = record.replace(data=record.data.model_copy(update={"replay_digest": digest(file)}))
+    replay = world.broadcast_object(replay)
     batches = Batches(chunk.windows, chunk.token_bytes, chunk.steps, record, device.torch, world, replay)
     end = record.step + chunk.steps
 

@@ -10,12 +10,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import xxhash
 
 from nanogpt.data.answers import Habit
+from nanogpt.data.replay import DISTRIBUTION, LIKELIEST
 from nanogpt.errors import UserError
 from nanogpt.io.files import atomic_write
-from nanogpt.model.decoding import Ids, greedy
+from nanogpt.model.decoding import Ids, greedy, likeliest
 from nanogpt.model.folder import load_model
 from nanogpt.model.interface import LanguageModel
 from nanogpt.store import checkpoint
@@ -48,10 +50,11 @@ class Questions:
     stop_ids: frozenset[int]
     vocabulary: int
     choices: Sequence[Ids] = ()
+    with_distributions: bool = False  # the speaker's, at each token of a reply
 
     @cached_property
     def _digest(self) -> str:
-        asked = [self.prompts, self.batches, self.max_tokens, self.choices]
+        asked = [self.prompts, self.batches, self.max_tokens, self.choices, self.with_distributions]
         return xxhash.xxh3_64_hexdigest(json.dumps(asked).encode())
 
     def folder(self, current: Checkpoint) -> Path:
@@ -68,6 +71,14 @@ class Questions:
         for n, batch in enumerate(self.batches):
             found |= zip(batch, json.loads((self.folder(current) / f"{n}.json").read_bytes()), strict=True)
         return [found.get(index, []) for index in range(len(self.prompts))]
+
+    def distributions(self, current: Checkpoint) -> list[np.ndarray]:
+        """Likewise."""
+        replies, found = self.replies(current), {}
+        for n, batch in enumerate(self.batches):
+            joined = np.fromfile(self.folder(current) / f"{n}.bin", DISTRIBUTION)
+            found |= zip(batch, np.split(joined, np.cumsum([len(replies[index]) for index in batch])), strict=False)
+        return [found.get(index, np.empty(0, DISTRIBUTION)) for index in range(len(self.prompts))]
 
     def forget(self, current: Checkpoint) -> None:
         shutil.rmtree(self.folder(current), ignore_errors=True)
@@ -115,10 +126,13 @@ def answer(asked: Sequence[Questions], watch: Stopwatch) -> bool:
                 is_base = questions.speaker.without_adapter
                 model = model if is_base else model.merged()  # the base model's questions have come first
                 watch.update(done=done / total)
+                (saved := questions.folder(current)).mkdir(parents=True, exist_ok=True)
                 with model.base() if is_base else nullcontext():
                     replies = _replies(model, questions, questions.batches[n], check)
-                questions.folder(current).mkdir(parents=True, exist_ok=True)
-                with atomic_write(questions.folder(current) / f"{n}.json") as partial:
+                    if questions.with_distributions:
+                        prompts = [questions.prompts[index] for index in questions.batches[n]]
+                        _distributions(model, prompts, replies).tofile(saved / f"{n}.bin")
+                with atomic_write(saved / f"{n}.json") as partial:
                     partial.write_text(json.dumps(replies))
                 done += 1
             del model  # before the next is loaded
@@ -132,6 +146,13 @@ def _load(folder: Path, current: Checkpoint) -> LanguageModel:
     hardware.set_up(device, record.settings)
     precision = "fp32" if estimates.replies_in_fp32(record.parameters, device.memory) else device.precision
     return load_model(folder, device.torch, hardware.DTYPES[precision], offline=True).to(device.torch).eval()
+
+
+def _distributions(model: LanguageModel, prompts: Sequence[Ids], replies: Sequence[Ids]) -> np.ndarray:
+    probabilities, tokens = likeliest(model, prompts, replies, LIKELIEST)
+    found = np.empty(len(tokens), DISTRIBUTION)
+    found["tokens"], found["probabilities"] = tokens.numpy(), probabilities.numpy()
+    return found
 
 
 def _replies(model: LanguageModel, questions: Questions, batch: Sequence[int], check: Callable[[], None]) -> list[Ids]:

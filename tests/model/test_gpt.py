@@ -9,6 +9,7 @@ from nanogpt.config.settings import PRESETS, Sampling
 from nanogpt.model import gpt, loss
 from nanogpt.model.folder import config_for
 from nanogpt.model.gpt import GPT, GPTConfig, initial_weights, norm
+from nanogpt.model.interface import Batch
 from nanogpt.plan.plan import new_settings
 from nanogpt.train.compiler import compiler
 from nanogpt.train.estimates import count_parameters
@@ -42,7 +43,7 @@ def test_tiled_loss_and_gradients_agree_with_transformers(compiled, monkeypatch)
     if compiled:
         ours.compile_training(compiler(torch.device("cpu")))
     inputs, targets = torch.randint(300, (2, 3, 24))
-    mine = ours(inputs, targets) / 72
+    mine = ours(Batch(inputs, targets)) / 72
     theirs = F.cross_entropy(hf(inputs).logits.flatten(0, 1), targets.flatten())
     (mine + theirs).backward()
     torch.testing.assert_close(mine, theirs)
@@ -81,7 +82,7 @@ def test_bf16_gradients_point_as_fp32_ones_do(compiled):
         if is_mixed and compiled:
             model.compile_training(compiler(torch.device("cpu")))
         with torch.autocast("cpu", torch.bfloat16, enabled=is_mixed):
-            total = model(inputs, targets)
+            total = model(Batch(inputs, targets))
         total.backward()
         gradients.append(torch.cat([parameter.grad.flatten() for parameter in model.parameters()]))
     assert F.cosine_similarity(*gradients, dim=0) > 0.99 and not torch.equal(*gradients)

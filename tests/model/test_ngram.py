@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from nanogpt.model import modeling_ngram, ngram
 from nanogpt.model.gpt import norm
+from nanogpt.model.interface import Batch
 from nanogpt.model.ngram import NGramConfig, NGramGPT, find_copies, initial_weights, table_rows
 from nanogpt.train.compiler import compiler
 
@@ -43,7 +44,7 @@ def test_gradients_agree_with_the_modelling_file(compiled):
     if compiled:
         ours.train_ends = tuple(map(compiler(torch.device("cpu")), ours.train_ends))
     inputs, labels = torch.randint(ALPHABET, (2, 3, 24))
-    (ours(inputs, labels) / 72 + F.cross_entropy(hf(inputs).logits.flatten(0, 1), labels.flatten())).backward()
+    (ours(Batch(inputs, labels)) / 72 + F.cross_entropy(hf(inputs).logits.flatten(0, 1), labels.flatten())).backward()
     for name, parameter in hf.named_parameters():
         torch.testing.assert_close(ours.get_parameter(name).grad.to_dense(), parameter.grad, atol=2e-5, rtol=1e-3)
 

@@ -3,6 +3,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from torch.distributions import Categorical, kl_divergence
 
 from nanogpt.data.chat.packing import IGNORED, pack
 from nanogpt.data.chat.template import Rendered
@@ -50,7 +51,7 @@ def test_a_packed_batch_gives_the_loss_and_gradients_of_its_conversations_one_at
     conversations = [
         Rendered(generator.integers(1, 5, n, np.uint32), np.arange(n) >= n // 2, 0) for n in (9, 12, 4, 25, 7, 3)
     ]
-    loss = model(*Batch.from_packed(torch.from_numpy(pack(conversations, 25).astype(np.int64))))
+    loss = model(Batch.from_packed(torch.from_numpy(pack(conversations, 25).astype(np.int64))))
     expected = 0
     for ids, is_label, _ in conversations:
         ids = torch.from_numpy(ids.astype(np.int64))
@@ -61,6 +62,24 @@ def test_a_packed_batch_gives_the_loss_and_gradients_of_its_conversations_one_at
     for key, parameter in reference.named_parameters():
         ours = getattr(model, "hf", model).get_parameter(key).grad.to_dense()
         torch.testing.assert_close(ours, parameter.grad, rtol=1e-3, atol=1e-3)
+
+
+def test_soft_labels_give_the_divergence_from_their_distribution_and_no_pull_on_the_model_that_gave_them():
+    model, reference = model_and_reference("llama")
+    rows = pack([Rendered(np.arange(1, 10, dtype=np.uint32), np.arange(9) > 0, 0)], 9)
+    batch = Batch.from_packed(torch.from_numpy(rows.astype(np.int64)))
+    logits = reference(batch.inputs).logits.detach()
+
+    own = logits.softmax(dim=2).topk(8)
+    model(batch._replace(soft_labels=own.indices, probabilities=own.values)).backward()
+    assert max(parameter.grad.abs().max() for parameter in model.parameters()) < 1e-3
+
+    other = (2 * logits).softmax(dim=2).topk(logits.size(2) - 1)
+    other.values[:, 4:] = 0
+    loss = model(batch._replace(soft_labels=other.indices, probabilities=other.values))
+    soft = kl_divergence(Categorical(logits=2 * logits[0, :4]), Categorical(logits=logits[0, :4]))
+    hard = F.cross_entropy(logits[0, 4:], batch.labels[0, 4:], reduction="sum")
+    torch.testing.assert_close(loss, hf.SOFT_WEIGHT * soft.sum() + hard, rtol=1e-4, atol=0)
 
 
 @pytest.mark.parametrize("name", FAMILIES)

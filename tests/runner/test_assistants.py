@@ -18,7 +18,7 @@ from nanogpt.backends.zerogpu.backend import ZeroGPUBackend
 from nanogpt.data.chat.packing import FIRST, ID_MASK, LABEL
 from nanogpt.data.corpus import Corpus, Cursor
 from nanogpt.data.examples import trained_on
-from nanogpt.data.replay import QUESTIONS, REPLY_TOKENS, SLOT, fill_slots
+from nanogpt.data.replay import LIKELIEST, QUESTIONS, SLOT, TABLE
 from nanogpt.evaluate import asking
 from nanogpt.evaluate.report import chrf
 from nanogpt.store.record import REPLAY_FILE
@@ -183,22 +183,23 @@ def test_out_of_memory_halves_a_batch_of_replies(run, tmp_path, monkeypatch):
     )
 
 
-def test_replay_trains_two_fifths_of_a_small_sheets_conversations_on_the_bases_own_replies(run, base):
+def test_replay_trains_three_tenths_of_a_small_sheets_conversations_on_the_bases_own_distribution(run, base):
     current = latest()
-    task, table = current.task(), np.fromfile(run.files.data / REPLAY_FILE, np.uint32)
+    task, table = current.task(), np.fromfile(run.files.data / REPLAY_FILE, TABLE)
     _, tokens = next(task.stream(Corpus(current.record.data.train, run.files.data), (), 0, Cursor()))
-    assert np.count_nonzero(tokens & SLOT) == 16 * REPLY_TOKENS
-    fill_slots(tokens, table)
-    stock = transformers.AutoModelForCausalLM.from_pretrained(base)
-    general = 0
+    stock, general = transformers.AutoModelForCausalLM.from_pretrained(base), 0
     for conversation in np.split(tokens, np.flatnonzero(tokens & FIRST)):
-        prompt, reply = (conversation[conversation & LABEL == flag] & ID_MASK for flag in (0, LABEL))
-        if task.tokenizer.decode(prompt.tolist()).removeprefix("user\n").partition("\n")[0] in QUESTIONS.splitlines():
-            ids = torch.tensor([prompt.tolist()])
+        slots = table[conversation[conversation & SLOT > 0] & (SLOT - 1)]
+        if len(slots := slots[slots["entry"] & LABEL > 0]):
+            prompt, reply = (conversation[conversation & SLOT == 0] & ID_MASK).tolist(), slots["entry"] & ID_MASK
+            assert task.tokenizer.decode(prompt).removeprefix("user\n").partition("\n")[0] in QUESTIONS.splitlines()
             options = {"max_new_tokens": len(reply), "do_sample": False, "suppress_tokens": range(259, 264)}
-            assert stock.generate(ids, **options)[0, len(prompt) :].tolist() == reply.tolist()
+            written = stock.generate(torch.tensor([prompt]), **options)
+            assert written[0, len(prompt) :].tolist() == reply.tolist()
+            likeliest = stock(written).logits[0, len(prompt) - 1 : -1].softmax(dim=1).topk(LIKELIEST).values
+            assert slots["base"]["probabilities"] == pytest.approx(likeliest.detach().numpy(), abs=1e-5)
             general += 1
-    assert general == 16
+    assert general == 10
 
 
 def test_replay_is_for_a_model_that_chats_and_can_be_turned_off(new, tmp_path):

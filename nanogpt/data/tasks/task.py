@@ -140,7 +140,7 @@ class Task(ABC):
     @staticmethod
     def loss(model: Callable[..., Any], batch: Any) -> Any:
         """The sum to minimise over a `Batch`. The trainer divides it by the number of labels."""
-        return model(*batch)
+        return model(batch)
 
     @abstractmethod
     def validation(self, text: Iterable[Piece], notify: Notify = ...) -> tuple[Arrays, float]:
