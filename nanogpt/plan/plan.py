@@ -33,7 +33,8 @@ MAX_STEP_TOKENS = {"cpu": 2048, "gpu": 8192}  # for examples
 # A fact needs a dozen passes or more, and a habit about 3,000 examples. A small sheet may be either.
 FEWEST_EPOCHS, MOST_EPOCHS, EXAMPLES = 3, 16, 3000
 LABEL_EXAMPLES = 800  # labels are learnt sooner
-REPLAY_SHARE, SMALL_SHEET_REPLAY_SHARE = 0.2, 0.4  # a small sheet is read so often that it wipes out more
+REPLAY_SHARE, SMALL_SHEET_REPLAY_SHARE = 0.2, 0.3  # a small sheet is read so often that it wipes out more
+LORA_LR, SMALL_SHEET_LORA_LR = 1e-3, 5e-4  # likewise
 WARMUP_SHARE, MAX_WARMUP_STEPS = 0.05, 100
 ROWS_PER_TOKEN, MOST_TABLE_PARAMETERS = 32, 2**25  # every chunk restores and saves n-gram tables on the GPU's clock
 BUDGET_MARGIN, OPEN_ENDED_MARGIN = 2, 10  # how many times its estimated steps such a run may come to take
@@ -94,7 +95,7 @@ def plan(overrides: Overrides, machine: Machine, base: "Pretrained | None" = Non
     s = decide(sizing.validations(s))
 
     # 6. The rates.
-    s = checked(dict(decide(_rates(s))))
+    s = checked(dict(decide(rates(s, is_gentle=bool(base and base.chats and data and data.is_small_sheet)))))
 
     # 7. The memory.
     parameters = base.parameters if base else estimates.count_parameters(s)
@@ -217,19 +218,20 @@ class _Sizing:
         return {"eval_every": every} if every < min(steps, estimates.CHUNK_SECONDS / step_seconds) else {}
 
 
-def _rates(s: Settings) -> Decided:
+def rates(s: Settings, *, is_gentle: bool = False) -> Decided:
     """Where one rate serves every weight, that is the user's or the preset's `lr`, if there is one."""
     is_gpt2_like, has_lr = spec_for(s).uses_transformers, "lr" in s.model_fields_set
     if s.lora_rank or (s.optimizer == "adamw" and (s.init_from or is_gpt2_like)):
-        lr = s.lr if has_lr else 1e-3 if s.lora_rank else 1e-4 if s.init_from else 3e-4
+        lora_lr = SMALL_SHEET_LORA_LR if is_gentle else LORA_LR
+        lr = s.lr if has_lr else lora_lr if s.lora_rank else 1e-4 if s.init_from else 3e-4
         return {"lr": lr, "embedding_lr": lr, "head_lr": lr}
     width_scale = s.width / 128
     batch_scale = min(2, max(1, s.tokens_per_step / 2048) ** 0.5)  # measured up to four times the batch
     matrix_lr = {"muon": 0.02, "adamuon": 0.01 / width_scale**0.5, "adamw": 0.003 / width_scale}[s.optimizer]
     head_lr = 0.01 / width_scale**0.5
     # GPT-2's embedding is small, not normed, and often the head.
-    rates = {"lr": batch_scale * matrix_lr, "embedding_lr": head_lr if is_gpt2_like else 0.4, "head_lr": head_lr}
-    return {key: rate / (10 if s.init_from else 1) for key, rate in rates.items()} | ({"lr": s.lr} if has_lr else {})
+    usual = {"lr": batch_scale * matrix_lr, "embedding_lr": head_lr if is_gpt2_like else 0.4, "head_lr": head_lr}
+    return {key: rate / (10 if s.init_from else 1) for key, rate in usual.items()} | ({"lr": s.lr} if has_lr else {})
 
 
 def _check_enough(s: Settings, tokens: int, size: int) -> None:
