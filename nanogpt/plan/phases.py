@@ -14,7 +14,9 @@ from nanogpt.store.record import Record
 from nanogpt.train import estimates
 
 MORE_FLOOR = 0.3  # of a later phase's peak. Averaging its weights does the rest, and leaves the next more to gain.
-REVISING_EPOCHS = 4  # over old rows, when new ones are added
+# When rows are added, the old ones get this many passes, or else this many examples if that is more. In a small sheet a
+# corrected answer spills into the rows like it, unless those are read as often.
+REVISING_EPOCHS, REVISING_EXAMPLES = 4, 400
 
 
 def first_phase(settings: Settings, steps: int, data_tokens: int) -> Phase:
@@ -115,7 +117,8 @@ def with_more(record: Record, more: More, kind: DeviceKind) -> Record:
 
 def passes_for_new_rows(old: int, new: int) -> tuple[float, int]:
     """The epochs over all rows, and the copies of each new one, which is read as often as in a run of its own."""
-    epochs = min(REVISING_EPOCHS, epochs_to_learn(new), REVISING_EPOCHS * EXAMPLES / max(1, old))
+    wanted = max(REVISING_EPOCHS, REVISING_EXAMPLES // max(1, old))
+    epochs = min(wanted, epochs_to_learn(new), REVISING_EPOCHS * EXAMPLES / max(1, old))
     return epochs, math.ceil(epochs_to_learn(new) / epochs)
 
 
