@@ -74,7 +74,7 @@ class Questions:
 
     def distributions(self, current: Checkpoint) -> list[np.ndarray]:
         """Likewise."""
-        replies, found = self.replies(current), {}
+        replies, found = self.replies(current), dict[int, np.ndarray]()
         for n, batch in enumerate(self.batches):
             joined = np.fromfile(self.folder(current) / f"{n}.bin", DISTRIBUTION)
             found |= zip(batch, np.split(joined, np.cumsum([len(replies[index]) for index in batch])), strict=False)
