@@ -16,7 +16,7 @@ FINEWEB_EDU = "HuggingFaceFW/fineweb-edu:sample-10BT"
 SAMPLE = "sample"
 REPO_ID = r"[A-Za-z0-9][\w.-]{0,95}/[A-Za-z0-9_][\w.-]{0,95}"
 HUB_PREFIX = "hf://"  # marks a name as the Hub's even if a local path is spelled the same
-MAX_STEPS = 10**9
+MAX_STEPS, MAX_DEPTH = 10**9, 256
 MAX_SYSTEM_PROMPT = 20_000  # characters
 COLUMNS = ("text_column", "prompt_column", "response_column", "system_column", "sheet")  # where a table has its text
 LENGTHS = ("steps", "epochs", "budget")
@@ -46,7 +46,7 @@ class Settings(BaseModel):
     architecture: Literal["nanochat", "ngram", "gpt2", "pretrained"] = setting(
         "nanochat", "`nanochat` (our GPT), `ngram` (ours with n-gram memory), `gpt2`, or `pretrained` (`init_from`)."
     )
-    depth: int = setting(2, "Number of transformer blocks.", ge=1, le=256)
+    depth: int = setting(2, "Number of transformer blocks.", ge=1, le=MAX_DEPTH)
     width: int = setting(128, "Size of the residual stream.", ge=2, le=32_768)
     heads: int = setting(1, "Number of attention heads.", ge=1)
     kv_heads: int = setting(1, "Number of key-value heads. Equal to `heads` unless set.", ge=1)
@@ -54,6 +54,9 @@ class Settings(BaseModel):
     context: int = setting(256, "Tokens that the model sees at once.", ge=2, le=2**20)
     vocab_size: int = setting(4096, "Tokens in the vocabulary, end-of-text included.", ge=257, le=2**20)
     ngram_rows: int | None = setting(None, "Rows in the n-gram tables. Automatic unless set.", ge=0, le=2**24)
+    grow: bool | None = setting(
+        None, "Let the model grow as it trains more. Unless set, it may if you did not choose its shape.", free=True
+    )
     dropout: float = setting(0.0, "Dropout on attention weights and on each block's outputs.", ge=0, lt=1)
 
     # Data

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from nanogpt.model.interface import Batch, Compiler, LanguageModel, packed_mask, positions_of, trainable_state
 from nanogpt.model.loss import SOFT_CAP, TileFunction, autocast_dtype, head_loss, tile_loss
+from nanogpt.model.spec import SHAPE_KEYS
 
 NORM_EPS = 1e-6
 ROPE_BASE = 10_000.0
@@ -21,11 +22,7 @@ MAX_MANUAL_SCORES = 2**20  # these fit in a CPU's cache
 _CONFIG_NAMES = {
     "vocab_size": "vocab_size",
     "context": "max_position_embeddings",
-    "depth": "num_hidden_layers",
-    "width": "hidden_size",
-    "mlp_width": "intermediate_size",
-    "heads": "num_attention_heads",
-    "kv_heads": "num_key_value_heads",
+    **SHAPE_KEYS,
     "dropout": "attention_dropout",
 }
 FIXED_CONFIG = {

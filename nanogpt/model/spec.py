@@ -4,9 +4,12 @@ import json
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
+
+from pydantic import PositiveInt
 
 from nanogpt.config.settings import Settings
+from nanogpt.data.source import FrozenModel
 
 Config = dict[str, Any]  # the contents of config.json
 WEIGHTS = "model.safetensors"
@@ -17,6 +20,42 @@ ADAPTER_WEIGHTS, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.j
 _NAMES_CODE = re.compile(
     r"_?(attn|experts)_implementation.*|auto_map|custom_pipelines|_name_or_path|transformers_weights|configuration_files"
 )
+
+
+SHAPE_KEYS = {  # of config.json
+    "depth": "num_hidden_layers",
+    "width": "hidden_size",
+    "mlp_width": "intermediate_size",
+    "heads": "num_attention_heads",
+    "kv_heads": "num_key_value_heads",
+}
+_GPT2_SHAPE_KEYS = {"depth": "n_layer", "width": "n_embd", "mlp_width": "n_inner", "heads": "n_head"}
+
+
+class Shape(FrozenModel):
+    """The settings that change when a model grows."""
+
+    depth: PositiveInt
+    width: PositiveInt
+    mlp_width: PositiveInt
+    heads: PositiveInt
+    kv_heads: PositiveInt
+
+    @classmethod
+    def of(cls, s: Settings) -> Self:
+        return cls(**s.model_dump(include=set(cls.model_fields)))
+
+    def __str__(self) -> str:
+        return f"{self.depth} × {self.width}"
+
+    def write_config(self, source: Path, target: Path) -> Config:
+        """Give the folder `target` the config.json of `source`, with this shape."""
+        config = json.loads((source / "config.json").read_bytes())
+        keys = _GPT2_SHAPE_KEYS if config["model_type"] == "gpt2" else SHAPE_KEYS
+        config |= {theirs: getattr(self, ours) for ours, theirs in keys.items()}
+        target.mkdir(parents=True, exist_ok=True)
+        _replace(target / "config.json", json.dumps(config, indent=2).encode())
+        return config
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -23,6 +23,7 @@ def upgraded(record: dict[str, Any], format: int) -> dict[str, Any]:
             if (digest := stage["weights_digest"])
         ]
         record["phases"] = _phases(record)
+        record["settings"]["grow"] = False  # its owner has never heard of that
         for source in filter(None, (record["data"]["train"], record["data"]["validation"])):
             source["rules"] = 2
     return record

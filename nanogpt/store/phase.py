@@ -7,6 +7,7 @@ from pydantic import Field, FiniteFloat
 
 from nanogpt.config.settings import MAX_STEPS, Settings
 from nanogpt.data.source import FrozenModel
+from nanogpt.model.spec import Shape
 
 # A record may come from anyone, so each number has a range in which it can be computed with and shown.
 Count = Annotated[int, Field(ge=0, lt=2**63)]
@@ -17,7 +18,8 @@ Share = Annotated[float, Field(ge=0, le=1)]
 class Rate(FrozenModel):
     """The learning rate over a phase, as a share of the run's: it rises, stays level, and falls."""
 
-    warmup_steps: Count = 0  # counted from the run's first step
+    warmup_steps: Count = 0
+    warmup_from: Count = 0  # the run's first step, or that at which its model last grew
     peak: Share = 1
     decay_share: Share = 0  # the last part of the phase, in which it falls
     decay: Literal["linear", "cosine"] = "linear"
@@ -33,12 +35,12 @@ class Rate(FrozenModel):
         )
 
     def last_at_peak(self, start: int, end: int) -> int:
-        return max(self.warmup_steps, end - round(self.decay_share * (end - start)))
+        return max(self.warmup_from + self.warmup_steps, end - round(self.decay_share * (end - start)))
 
     def at(self, step: int, start: int, end: int | None) -> float:
         """With no `end`, it does not fall."""
-        if step < self.warmup_steps:
-            return self.peak * (step + 1) / self.warmup_steps
+        if step - self.warmup_from < self.warmup_steps:
+            return self.peak * (step - self.warmup_from + 1) / self.warmup_steps
         if end is None or step <= (top := self.last_at_peak(start, end)):
             return self.peak
         progress = (step - top) / (end - top)
@@ -51,9 +53,11 @@ class Phase(FrozenModel):
     end: Count | None  # None if it is open
     rate: Rate
     is_averaged: bool = False  # the saved model is an average of the weights since `start`
+    grown_from: Shape | None = None  # if the model grew at `start`. Its optimizer began anew there.
 
     # A phase that is limited in device time estimates its end from the measured speed, until the rate must fall.
     seconds: Seconds | None = None
+    is_unmetered: bool = False  # those seconds were asked for on a device that spends no quota or credit
     is_estimate: bool = False
     latest_end: Count = MAX_STEPS  # where its passes over the data are over
 
@@ -75,6 +79,10 @@ class Phase(FrozenModel):
         """The step at which an estimated end becomes final. A rate that falls at once still measures first."""
         start, end = self.start, self.end or MAX_STEPS
         return min(end, max(self.rate.last_at_peak(start, end), start + (end - start) // 20))
+
+    def after_growth(self, old: Shape, warmup_steps: int) -> Self:
+        rate = self.rate.model_copy(update={"warmup_from": self.start, "warmup_steps": warmup_steps})
+        return self.model_copy(update={"grown_from": old, "rate": rate})
 
     def lr_scale(self, step: int) -> float:
         """The multiplier of the run's learning rates at `step`. The rate never falls toward an estimate."""

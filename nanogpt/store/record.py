@@ -12,6 +12,7 @@ from nanogpt.data.corpus import Cursor
 from nanogpt.data.source import FrozenModel, Source
 from nanogpt.data.stream import Span
 from nanogpt.data.tasks import Task, task_of
+from nanogpt.model.spec import Shape
 from nanogpt.store.phase import Count, Phase, Seconds
 
 VALIDATION_FILE = "validation.safetensors"  # in the run's data folder
@@ -83,7 +84,7 @@ class Best(FrozenModel):
 
 
 class FinishedModel(FrozenModel):
-    """The weights that a run had finished with, before it was made longer."""
+    """The weights that a run had finished with, before it was made longer, or those that it had before it grew."""
 
     step: Count
     val_loss: FiniteFloat | None
@@ -126,6 +127,25 @@ class Record(FrozenModel):
         return self.phases[-1]
 
     @property
+    def growths(self) -> list[Phase]:
+        """The phases that began with a larger model."""
+        return [phase for phase in self.phases if phase.grown_from]
+
+    @property
+    def grown_at(self) -> int:
+        """The step since which the model has had its shape, and the optimizer its state."""
+        return max((phase.start for phase in self.growths), default=0)
+
+    @property
+    def growth_marks(self) -> dict[int, str]:
+        return {phase.start: f"grew to {self.shape_at(phase.start + 1)}" for phase in self.growths}
+
+    def shape_at(self, step: int) -> Shape:
+        """With which the model reached that step."""
+        later = (phase.grown_from for phase in self.growths if phase.start >= step)
+        return next(later, None) or Shape.of(self.settings)
+
+    @property
     def total_steps(self) -> int:
         return MAX_STEPS if self.phase.end is None else self.phase.end
 
@@ -156,6 +176,13 @@ class Record(FrozenModel):
 
     def with_phase(self, **changes: Any) -> Self:
         return self.replace(phases=(*self.phases[:-1], self.phase.model_copy(update=changes)))
+
+    def with_next(self, phase: Phase) -> Self:
+        """A phase in which no step was taken is replaced, but not the growth that it began with."""
+        if (last := self.phase).grown_from and last.start == phase.start:
+            phase = phase.after_growth(last.grown_from, last.rate.warmup_steps)
+        earlier = (old for old in self.with_phase(end=phase.start).phases if old.start < phase.start)
+        return self.replace(phases=(*earlier, phase), finished=None)
 
     def saved_by(self, start_id: str) -> Self:
         return self.replace(lineage=self.lineage | {start_id: self.lineage.get(start_id, 0) + 1})

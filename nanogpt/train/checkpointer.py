@@ -31,9 +31,11 @@ def restore(last: Checkpoint, device: torch.device, world: World) -> Trainer:
     else:  # DistributedDataParallel sends it any frozen weights
         model = blank_model(config, adapter, device, dtype)
     average_from = record.phase.start if record.phase.is_averaged else None
-    trainer = Trainer(model, record.settings, record.execution, device, world, average_from, record.task.loss)
+    trainer = Trainer(
+        model, record.settings, record.execution, device, world, average_from, record.task.loss, record.grown_at
+    )
     state = trainer.state()
-    if world.is_main and record.step:
+    if world.is_main and record.step > record.grown_at:
         with safe_open(folder / OPTIMIZER, "pt") as file:
             for name, tensor in state.items():
                 if name != LATEST_WEIGHTS or name in file.keys():  # noqa: SIM118 - before averaging, the model has them

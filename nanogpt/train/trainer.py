@@ -33,8 +33,9 @@ class Trainer:
         world: World = SINGLE_PROCESS,
         average_from: int | None = None,
         loss: Callable[[Callable[..., Tensor], Batch], Tensor] = Task.loss,
+        optimizer_from: int = 0,
     ) -> None:
-        self.loss = loss
+        self.loss, self.optimizer_from = loss, optimizer_from
         self.model, self.settings, self.execution, self.device, self.world = model, settings, execution, device, world
         if settings.fp8 and settings.lora_rank:
             raise UserError("fp8 does not work with a LoRA adapter.", Remedy("Set $fp8 to false."))
@@ -75,7 +76,7 @@ class Trainer:
         norm = optimizer.grads.dot(optimizer.grads).sqrt()
         if settings.clip:
             optimizer.grads.mul_((settings.clip / (norm + 1e-6)).clamp(max=1))
-        scaler.step(optimizer, step, lr_scale)  # type: ignore[arg-type]
+        scaler.step(optimizer, step - self.optimizer_from, lr_scale)  # type: ignore[arg-type]
         scaler.update()
         optimizer.zero_grad()
         if self.average:
