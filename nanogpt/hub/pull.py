@@ -112,4 +112,7 @@ def rewind(run: RunFolder, snapshot: Checkpoint, step: int) -> Checkpoint:
         raise UserError(f"The model of step {step:,} is missing or damaged on this disk{where}. The latest is safe.")
     (snapshot.folder / weights).unlink()
     checkpoint.link(run.folder / stages.folder_of(model), snapshot.folder, [weights])
+    if step <= record.grown_at:
+        record.shape_at(step).write_config(snapshot.folder, snapshot.folder)
+        record = record.replace(settings=record.settings.changed(**dict(record.shape_at(step))))
     return replace(snapshot, record=record.replace(step=step, val_loss=model.val_loss, best=None))

@@ -12,6 +12,7 @@ import xxhash
 
 from nanogpt.data.source import digest
 from nanogpt.model.adapter import BASE_FOLDER, Base
+from nanogpt.model.spec import Shape
 from nanogpt.store import corrections, metrics, report, scores, stages
 from nanogpt.store.checkpoint import Checkpoint
 from nanogpt.store.record import REPLAY_FILE, VALIDATION_FILE, FinishedModel, Record
@@ -31,6 +32,7 @@ class Part:
     is_needed: bool = False  # the run cannot go on without it, and it cannot be made again
     is_lazy: bool = False  # a pull leaves it on the Hub until it is used
     companions: tuple[str, ...] = ()  # files of the checkpoint that are copied beside it
+    shape: Shape | None = None  # for the config.json among them, if the model has grown since
 
     def is_sound(self, folder: Path) -> bool:
         """A damaged copy must never replace a sound one, in either direction."""
@@ -43,7 +45,13 @@ class Part:
         return {path.relative_to(folder).as_posix(): path for path in _files(folder / self.name)}
 
     def companions_in(self, snapshot: Checkpoint) -> Files:
-        return {f"{self.name.rpartition('/')[0]}/{name}": snapshot.folder / name for name in self.companions}
+        """A config.json of another shape is written into the snapshot."""
+        folder = self.name.rpartition("/")[0]
+        files = {f"{folder}/{name}": snapshot.folder / name for name in self.companions}
+        if self.shape:
+            self.shape.write_config(snapshot.folder, snapshot.folder / folder)
+            files |= named(snapshot.folder, [f"{folder}/config.json"])
+        return files
 
 
 def parts(current: Checkpoint) -> list[Part]:
@@ -85,7 +93,8 @@ def model_part(current: Checkpoint, model: FinishedModel) -> Part:
     """A finished model's weights. With its companions it is a folder that `transformers` loads."""
     name = f"{stages.folder_of(model)}/{current.weights_file}"
     shared = tuple(file for file in current.model_files if file != current.weights_file)
-    return Part(name, "finished model", model.digest, is_private=False, is_lazy=True, companions=shared)
+    shape = current.record.shape_at(model.step) if model.step <= current.record.grown_at else None
+    return Part(name, "finished model", model.digest, is_private=False, is_lazy=True, companions=shared, shape=shape)
 
 
 def on_disk(run: RunFolder, snapshot: Checkpoint, wanted: Iterable[Part]) -> Files:
