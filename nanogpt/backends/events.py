@@ -45,6 +45,7 @@ class TrainRequest:
     must_be_new: bool = False
     until_step: int | None = None
     more: int | str | None = None  # steps or time, for a finished run
+    time: float | None = None  # seconds to train now, at most. A finished run gets that many more.
     add: Sequence[Path] = ()  # files of new rows for an assistant
     errand: Errand | None = None  # to do in place of training
     keep: Side | None = None  # the copy that wins if the two have diverged
@@ -56,7 +57,7 @@ class TrainRequest:
 class Controls:
     """What a front end may change during a Start."""
 
-    steps_per_request: int | None = None  # None fills CHUNK_SECONDS at the measured speed
+    steps_per_request: int | None = None  # None fills the machine's `chunk_seconds` at the measured speed
     hand_over_at: float | None = None  # by time.monotonic
 
 

@@ -1,16 +1,19 @@
 """Where jobs run, and for how long. These classes are this machine; `zerogpu/` subclasses them."""
 
+import math
 import os
 import time
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from typing import ClassVar
 
-from nanogpt.backends.events import Controls, Event, Waiting
+from nanogpt import units
+from nanogpt.backends.events import Controls, Ended, EndOfStart, Event, Waiting
 from nanogpt.config.settings import DeviceKind
 from nanogpt.errors import Notify
 from nanogpt.plan.estimate import Cost, Machine
 from nanogpt.store.live import Report
+from nanogpt.store.record import Record
 from nanogpt.train import container, hardware
 from nanogpt.train.job import Job
 
@@ -42,6 +45,14 @@ class Backend:
         found = hardware.pick(device)
         return Machine(found.kind, found.memory, container.memory(), int(os.environ.get("WORLD_SIZE", "1")))
 
+    def speedup(self, record: Record) -> float:
+        """Roughly, over the devices on which the run's pace was measured."""
+        old, device = record.execution, hardware.pick(record.settings.device)
+        processes = self.machine(record.settings.device).processes
+        if old is None or (old.device, old.processes) == (device.name, processes):
+            return 1
+        return processes * hardware.matmul_peak(device, device.precision) / (old.processes * old.peak_flops)
+
     def advice(self, steps: int, cost: Cost, steps_left: int) -> str | None:
         """A warning, if chunks of `steps` would waste a quota."""
         return None
@@ -51,20 +62,27 @@ class Backend:
         return None
 
     def session(self, controls: Controls, cap: float, notify: Notify) -> "Session":
-        return Session(self)
+        return Session(self, cap)
 
 
 class Session:
     """One Start's use of a back end. Any method may raise `EndOfStart`."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, cap: float) -> None:
         self.backend = backend
         self.held = 0.0  # seconds on the device so far
-        self.cap: float | None = None  # on those seconds
+        self.cap = cap if math.isfinite(cap) else None  # on those seconds
 
     def book(self, steps: int, cost: Cost, budget_left: float, *, may_compile: bool, extra: float = 0) -> Booking:
         """`extra` seconds are for other work in the same job, and are booked if there is room."""
-        return Booking(steps, budget_left, is_cut=budget_left < cost.seconds_for(steps))
+        seconds = min(budget_left, self._cap_left)
+        if self.held and seconds < cost.seconds_for(1):
+            self.end_if_exhausted(budget_left)
+        return Booking(steps, seconds, is_cut=seconds < cost.seconds_for(steps))
+
+    @property
+    def _cap_left(self) -> float:
+        return (self.cap or math.inf) - self.held
 
     def run(self, job: Job, booked: Booking) -> Generator[Event, None, Report | None]:
         """None if the job did not run, and the runner should book again."""
@@ -76,3 +94,5 @@ class Session:
 
     def end_if_exhausted(self, budget_left: float) -> None:
         """A booking was too short for one step. End the Start if the back end's own limit cut it, not the budget."""
+        if self._cap_left < budget_left - 1e-6:  # the two may be the same time, summed in another order
+            raise EndOfStart(Ended("paused", f"It has trained for the {units.duration(self.cap or 0)} asked for."))

@@ -18,6 +18,7 @@ MANY_PASSES = 4  # beyond about this many, repeating data teaches little
 LORA_RANK = 16
 MIN_STEPS = 10  # on the slider
 MAX_SECONDS = 120  # of steps in one chunk
+METERED_CHUNK_SECONDS = 110  # so that a chunk with its restore and its save is one booking of two minutes
 START_CAP = 300  # seconds of metered GPU time in one Start, unless the user has asked for more
 SLACK = 1.15  # steps may be this much slower than measured and still all fit
 
@@ -29,6 +30,12 @@ class Machine:
     host_memory: int
     processes: int = 1  # that share a batch
     default_budget: float | None = None  # seconds, for a first click that names no length
+    is_metered: bool = False
+
+    @property
+    def chunk_seconds(self) -> float:
+        """Of steps, unless the user sets their number. Under a quota, each restore and save is taken from the day."""
+        return METERED_CHUNK_SECONDS if self.is_metered else CHUNK_SECONDS
 
 
 def total_steps(s: Settings, parameters: int, kind: DeviceKind, data_tokens: int | None = None) -> int:
@@ -43,8 +50,9 @@ def _steps_in_budget(s: Settings, parameters: int, kind: DeviceKind) -> int | No
     if not (budget := FREE_SECONDS if s.open_ended else s.budget):
         return None
     compiles = s.compile is not False and estimates.repays_compiling(s, parameters, kind, 0, budget)
-    seconds = estimates.BUDGET_AIM * budget - compiles * estimates.OVERHEADS[kind].compile_seconds
-    seconds -= estimates.base_seconds(s, parameters, kind)
+    overheads = estimates.OVERHEADS[kind]
+    seconds = (1 - overheads.spare_share) * budget - compiles * overheads.compile_seconds
+    seconds -= math.ceil(budget / CHUNK_SECONDS) * estimates.chunk_overhead(s, parameters, kind)
     return max(1, round(seconds / estimates.step_seconds(s, parameters, kind)))
 
 
@@ -100,8 +108,7 @@ class Estimate:
     def of(cls, settings: Settings, parameters: int, machine: Machine, data_tokens: int | None = None) -> Self:
         kind, steps = machine.kind, total_steps(settings, parameters, machine.kind, data_tokens)
         saving = estimates.save_seconds(settings, parameters)
-        restoring = estimates.STARTUP_SECONDS + estimates.base_seconds(settings, parameters, kind)
-        restoring += 0.75 * saving  # the best weights are not read
+        restoring = estimates.restore_seconds(settings, parameters, kind)
         is_timed = steps == _steps_in_budget(settings, parameters, kind)
         in_steps = steps * estimates.step_seconds(settings, parameters, kind)
         seconds = (settings.budget or FREE_SECONDS) if is_timed else in_steps
@@ -178,8 +185,8 @@ class Cost:
         return SLACK * (self.startup + steps * self.step) + self.margin
 
 
-def slider_range(cost: Cost) -> tuple[int, int]:
-    """The default number of steps in a chunk, and the maximum, rounded up to two digits."""
+def slider_range(cost: Cost, seconds: float = METERED_CHUNK_SECONDS) -> tuple[int, int]:
+    """The steps in a chunk of that many `seconds`, and the maximum, rounded up to two digits."""
     most = max(2 * MIN_STEPS, cost.steps_in(MAX_SECONDS))
     unit = 10 ** max(1, len(str(most)) - 2)
-    return max(MIN_STEPS, cost.steps_in(CHUNK_SECONDS)), -(-most // unit) * unit
+    return max(MIN_STEPS, cost.steps_in(seconds)), -(-most // unit) * unit

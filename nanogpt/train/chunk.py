@@ -24,7 +24,7 @@ from nanogpt.train import execution as executions
 from nanogpt.train import hardware
 from nanogpt.train.batches import Batches, Window
 from nanogpt.train.checkpointer import Checkpointer, restore
-from nanogpt.train.clock import Clock
+from nanogpt.train.clock import Clock, Later
 from nanogpt.train.compiler import unless_stopped
 from nanogpt.train.distributed import SINGLE_PROCESS, World
 from nanogpt.train.job import Job
@@ -41,7 +41,7 @@ class Chunk(Job):
     windows: tuple[Window, ...]
     token_bytes: int
     steps: int  # at most
-    later_steps: int | None  # in each later chunk, for planning a budget; None fills CHUNK_SECONDS
+    later: Later
     held_seconds: float  # by the run so far, counting chunks that saved nothing
     eager: bool = False  # compiling has failed in this Start, so this chunk does not try it
     # Questions that share its request for a GPU:
@@ -120,7 +120,7 @@ def train_loop(chunk: Chunk, last: store.Checkpoint, device: hardware.Device, wo
             record = logger.log_steps(record, lr_scales, results)
 
             if was_estimate := record.phase.is_estimate:
-                record = clock.with_estimated_end(record, chunk.held_seconds, chunk.later_steps)
+                record = clock.with_estimated_end(record, chunk.held_seconds, chunk.later)
             if record.step == record.phase.end and not record.phase.is_estimate:
                 record = record.replace(finished="It has taken all its steps.")
             if _is_due(record, settings.eval_every):

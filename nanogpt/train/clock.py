@@ -1,13 +1,22 @@
 """Times a chunk's steps: their speed, and how many more fit before the deadline and within the budget."""
 
 import math
+from typing import NamedTuple
 
 from nanogpt.store.record import Pace, Record
-from nanogpt.train.estimates import BUDGET_AIM, CHUNK_SECONDS, closing_margin
+from nanogpt.train.estimates import closing_margin
 from nanogpt.train.job import Stopwatch
 
 SYNC_SECONDS = 0.25  # of steps between two host syncs, at which Stop and the deadline are checked
 _ENOUGH_SECONDS = 2.0  # of steps, to prefer this chunk's measure of their speed to the last one's
+
+
+class Later(NamedTuple):
+    """How the rest of a budget will be spent."""
+
+    steps: int | None  # in each chunk
+    seconds: float  # of steps in each, if that is None
+    spare_share: float
 
 
 class Clock(Stopwatch):
@@ -53,16 +62,16 @@ class Clock(Stopwatch):
         opening = self.spent["restore"] + min(self.spent["compile"], _ENOUGH_SECONDS)
         return Pace(step=step, opening=opening, closing=self.elapsed - self._steps_ended)
 
-    def with_estimated_end(self, record: Record, held_before: float, later_steps: int | None) -> Record:
+    def with_estimated_end(self, record: Record, held_before: float, later: Later) -> Record:
         """Estimates the end of a timed phase from the measured speed, and fixes it before the rate falls."""
         phase, step, step_seconds = record.phase, record.step, self.step_time(record)
         if step_seconds is None:
             return record.with_phase(end=max(record.total_steps, step + 1))
         margin = closing_margin(record, step_seconds)
         overhead = record.pace.opening + record.pace.closing if record.pace else margin / 2  # of each further chunk
-        spare = max((1 - BUDGET_AIM) * (phase.budget - phase.held_before), margin)
+        spare = max(later.spare_share * (phase.budget - phase.held_before), margin)
         left = phase.budget - spare - held_before - self.elapsed - overhead / 2
-        chunk_steps = later_steps or max(1, round(CHUNK_SECONDS / step_seconds))
+        chunk_steps = later.steps or max(1, round(later.seconds / step_seconds))
         end = step + max(0, math.floor(left / (step_seconds + overhead / chunk_steps)))
         record = record.with_phase(end=min(end, phase.latest_end))
         return record.with_phase(is_estimate=step < record.phase.fixing_step)

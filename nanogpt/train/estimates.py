@@ -15,7 +15,6 @@ CPU_FLOPS = 1e11
 DISK_BYTES_PER_SECOND = 200e6
 STARTUP_SECONDS = 2.0  # of a chunk, before it has read any weights
 CHUNK_SECONDS = 60  # of steps, unless the user sets their number
-BUDGET_AIM = 0.96  # the share of a budget that is planned for; the rest is for steps that turn out slower
 _SPARE_SECONDS = 1.0  # for a chunk's reply, and for the scheduler's rounding of a booking
 _EAGER_LAYER_SECONDS = 0.001  # for Python to launch one layer's kernels
 _CPU_BYTES_PER_SECOND = 1e10
@@ -27,11 +26,12 @@ class Overheads(NamedTuple):
     shortest_step: float  # seconds; launching the kernels takes this long however small they are
     compile_seconds: float  # from cold
     compile_saving: float  # the share of an eager step's time
+    spare_share: float  # of a budget, which is not planned for in case steps turn out slower
 
 
 OVERHEADS: dict[DeviceKind, Overheads] = {
-    "cpu": Overheads(shortest_step=0.002, compile_seconds=30, compile_saving=0.3),
-    "gpu": Overheads(shortest_step=0.007, compile_seconds=20, compile_saving=0.65),
+    "cpu": Overheads(shortest_step=0.002, compile_seconds=30, compile_saving=0.3, spare_share=0.04),
+    "gpu": Overheads(shortest_step=0.007, compile_seconds=20, compile_saving=0.65, spare_share=0.01),
 }
 
 
@@ -127,6 +127,15 @@ def save_seconds(s: Settings, parameters: int) -> float:
 def base_seconds(s: Settings, parameters: int, kind: DeviceKind) -> float:
     """To read a frozen base, which every chunk does before its first step."""
     return _frozen_bytes(s, parameters, kind) / DISK_BYTES_PER_SECOND
+
+
+def restore_seconds(s: Settings, parameters: int, kind: DeviceKind) -> float:
+    """Before a chunk's first step. The best weights are not read."""
+    return STARTUP_SECONDS + base_seconds(s, parameters, kind) + 0.75 * save_seconds(s, parameters)
+
+
+def chunk_overhead(s: Settings, parameters: int, kind: DeviceKind) -> float:
+    return restore_seconds(s, parameters, kind) + save_seconds(s, parameters)
 
 
 def replies_in_fp32(parameters: int, memory: int) -> bool:

@@ -10,12 +10,14 @@ import time
 from pathlib import Path
 
 STEP_SECONDS, RESTORE_SECONDS, SAVE_SECONDS = 0.25, 1.0, 0.5
+COLD_COMPILE_SECONDS = None  # if set, the first compile takes this long, and nothing is really compiled
 
 
 class SimulatedClock:
     """Stands in for the `time` module. It is kept in a file, which the app, its workers and the scheduler share."""
 
     def __init__(self, path):
+        self._cache = Path(f"{path}.compiled")
         if not Path(path).exists():
             Path(path).write_bytes(struct.pack("d", 1000))
         with Path(path).open("r+b") as file:
@@ -45,7 +47,18 @@ class SimulatedClock:
         patch(trainer.Trainer, "step", self._taking(STEP_SECONDS, trainer.Trainer.step))
         patch(chunk, "restore", self._taking(RESTORE_SECONDS, chunk.restore))
         patch(chunk.Checkpointer, "_write_tensors", self._taking(SAVE_SECONDS, chunk.Checkpointer._write_tensors))
+        if COLD_COMPILE_SECONDS:
+            patch(trainer, "compiler", lambda *_: self._compiled)
         return self
+
+    def _compiled(self, function):
+        def run(*args):
+            if not self._cache.exists():
+                self._cache.touch()
+                self.sleep(COLD_COMPILE_SECONDS)
+            return function(*args)
+
+        return run
 
     def _taking(self, seconds, work):
         @functools.wraps(work)

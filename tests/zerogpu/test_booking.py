@@ -1,5 +1,3 @@
-import math
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -50,9 +48,8 @@ def test_no_refusal_is_answered_for_ever(action):
 
 def test_a_first_click_is_planned_to_finish_in_a_free_day():
     settings = plan({}, ZeroGPUBackend().machine("auto")).settings
-    assert settings.preset == "small" and settings.budget <= 0.8 * FREE_SECONDS
+    assert settings.preset == "small" and settings.budget <= FREE_SECONDS
     assert plan({"steps": 7}, ZeroGPUBackend().machine("auto")).settings.budget is None
-    assert math.ceil(settings.budget / 60) + 2 < booking.FREE_CALLS
 
 
 def test_lineage():

@@ -18,7 +18,6 @@ from nanogpt.backends.events import Controls, EndOfStart, Event, HandOver, Waiti
 from nanogpt.backends.local import Backend, Booking, Session
 from nanogpt.backends.zerogpu.quota import (
     COMPILE_ALLOWANCE,
-    FIRST_CLICK_BUDGET,
     Action,
     Quota,
     SchedulerError,
@@ -29,8 +28,9 @@ from nanogpt.backends.zerogpu.quota import (
 from nanogpt.backends.zerogpu.unpatch import prepare_fork, prepare_worker
 from nanogpt.errors import Notify
 from nanogpt.io.hub_client import hub
-from nanogpt.plan.estimate import Cost, Machine
+from nanogpt.plan.estimate import FREE_SECONDS, Cost, Machine
 from nanogpt.store.live import Report
+from nanogpt.store.record import Record
 from nanogpt.train import container
 from nanogpt.train.compiler import Stopped, is_compiler_running
 from nanogpt.train.estimates import ZEROGPU_MEMORY
@@ -60,10 +60,13 @@ class ZeroGPUBackend(Backend):
     duration_factor: float = 1.0  # the scheduler counts each booked second this many times
 
     is_metered = True
-    default_budget = FIRST_CLICK_BUDGET
+    default_budget = float(FREE_SECONDS)
 
     def machine(self, device: str) -> Machine:
-        return Machine("gpu", ZEROGPU_MEMORY, container.memory(), default_budget=self.default_budget)
+        return Machine("gpu", ZEROGPU_MEMORY, container.memory(), default_budget=self.default_budget, is_metered=True)
+
+    def speedup(self, record: Record) -> float:
+        return 1  # the card cannot be measured outside a job
 
     def advice(self, steps: int, cost: Cost, steps_left: int) -> str | None:
         return waste_warning(steps, cost, steps_left)
@@ -84,12 +87,12 @@ class ZeroGPUBackend(Backend):
 
 class _Session(Session):
     def __init__(self, backend: Backend, quota: Quota, controls: Controls, notify: Notify) -> None:
-        super().__init__(backend)
-        self.quota, self.cap, self.controls, self.notify = quota, quota.cap, controls, notify
+        super().__init__(backend, quota.cap)
+        self.quota, self.controls, self.notify = quota, controls, notify
 
     def book(self, steps: int, cost: Cost, budget_left: float, *, may_compile: bool, extra: float = 0) -> Booking:
         limit = min(self.quota.limit, max(budget_left, math.ceil(cost.seconds_for(1))) + extra)
-        if booked := book(steps, cost, allowance=COMPILE_ALLOWANCE * may_compile + extra, limit=limit):
+        if booked := book(steps, cost, allowance=COMPILE_ALLOWANCE * may_compile, limit=limit, extra=extra):
             return booked
         raise EndOfStart(self.quota.used_up())
 

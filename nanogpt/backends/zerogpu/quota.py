@@ -12,7 +12,6 @@ from nanogpt.errors import explain
 from nanogpt.plan.estimate import FREE_SECONDS, MAX_SECONDS, SLACK, Cost, slider_range
 
 COMPILE_ALLOWANCE = 90  # seconds added to a booking that may meet a cold cache
-FIRST_CLICK_BUDGET = 240.0  # a free day, less a margin: its last seconds cannot all be booked
 FREE_CALLS = 8  # in a free account's day. For advice only: decisions follow the scheduler's replies.
 
 
@@ -130,9 +129,13 @@ class Quota:
         )
 
 
-def book(steps: int, cost: Cost, *, allowance: float, limit: float) -> Booking | None:
-    """Whole seconds for `steps`, or for as many as `limit` holds. None if it holds too few to be worth a call."""
-    wanted = math.ceil(min(cost.seconds_for(steps), max(MAX_SECONDS, cost.seconds_for(1))) + allowance)
+def book(steps: int, cost: Cost, *, allowance: float, limit: float, extra: float = 0) -> Booking | None:
+    """Whole seconds for `steps`, or for as many as `limit` holds. None if it holds too few to be worth a call.
+
+    In a long chunk, steps make way for the `allowance` to compile, so that one that hangs costs no more of the day.
+    """
+    longest = max(MAX_SECONDS, cost.seconds_for(1) + allowance)
+    wanted = math.ceil(min(cost.seconds_for(steps) + allowance, longest) + extra)
     seconds = min(wanted, math.floor(min(limit, 10**9)))
     if seconds < cost.seconds_for(1):
         return None
