@@ -10,6 +10,7 @@ _HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9_.-]{16,}")
 _IN_A_TERMINAL = {
     **{name: f"--{name.replace('_', '-')}" for name in ("init_from", "data", "val_data", "more", "until_step", "best")},
     "column": "--column",
+    "grow": "--grow",
     "hub": "--hub",
     "keep_local": "--keep local",
     "keep_hub": "--keep hub",

@@ -5,9 +5,9 @@ import re
 from typing import Any, NamedTuple, Self
 
 from nanogpt import units
-from nanogpt.config.settings import LENGTHS, MAX_STEPS, DeviceKind, Settings
+from nanogpt.config.settings import LENGTHS, MAX_STEPS, Settings
 from nanogpt.errors import UserError
-from nanogpt.plan.estimate import Cost, total_steps
+from nanogpt.plan.estimate import Cost, Machine, total_steps
 from nanogpt.plan.plan import EXAMPLES, MEMORISING, MIN_STEPS, epochs_to_learn
 from nanogpt.store.phase import Phase, Rate
 from nanogpt.store.record import Record
@@ -19,13 +19,14 @@ MORE_FLOOR = 0.3  # of a later phase's peak. Averaging its weights does the rest
 REVISING_EPOCHS, REVISING_EXAMPLES = 4, 400
 
 
-def first_phase(settings: Settings, steps: int, data_tokens: int) -> Phase:
+def first_phase(settings: Settings, steps: int, data_tokens: int, *, is_unmetered: bool = False) -> Phase:
     if settings.open_ended:
         return Phase(end=None, rate=Rate.of(settings), is_averaged=True)
     return Phase(
         end=steps,
         rate=Rate.of(settings),
         seconds=settings.budget,
+        is_unmetered=is_unmetered,
         is_estimate=settings.budget is not None,
         latest_end=settings.steps_in_epochs(data_tokens) or MAX_STEPS,
     )
@@ -46,7 +47,7 @@ def with_length(record: Record, key: str, value: Any) -> Record | None:
     is_same = steps == old.end and key != "budget" and not old.is_estimate
     if key != "budget" and not is_same and steps <= (record.step if old.seconds else old.end):
         return None
-    phase = first_phase(settings, steps, record.data.tokens)
+    phase = first_phase(settings, steps, record.data.tokens, is_unmetered=old.is_unmetered)
     return record.replace(settings=settings, phases=(phase,), finished=record.finished if is_same else None)
 
 
@@ -78,7 +79,7 @@ class More(NamedTuple):
         return f"{self.steps:,} steps" if self.steps else units.duration(self.seconds or 0)
 
 
-def with_more(record: Record, more: More, kind: DeviceKind) -> Record:
+def with_more(record: Record, more: More, machine: Machine) -> Record:
     """Asking again for a phase that is under way only resumes it, so an interrupted command can be repeated."""
     if record.phase.end is None:
         raise UserError("This run is open-ended, so it has no end to go past. Starting it trains it further.")
@@ -90,26 +91,27 @@ def with_more(record: Record, more: More, kind: DeviceKind) -> Record:
             "Train it to its end, and then it can be trained more."
         )
 
-    cost = Cost.of(record, kind)
+    cost = Cost.of(record, kind := machine.kind)
     if more.seconds and more.seconds < cost.seconds_for(1):
         raise UserError(f"{more} is too short for one step and a save. Give at least {cost.seconds_for(1) + 1:.0f}s.")
     start, steps = record.step, more.steps or cost.steps_in(more.seconds or 0)
     if (total := start + steps) > MAX_STEPS:
         raise UserError(f"That is {units.count(total)} steps, and a run has at most {MAX_STEPS:,}. Ask for less.")
-    # A phase that is short beside the run so far could not undo the noise of the full rate.
-    falling = Rate(peak=math.sqrt(steps / max(start, steps)), decay_share=1, floor=MORE_FLOOR)
+    # A phase that is short beside the training of this shape could not undo the noise of the full rate.
+    falling = Rate(peak=math.sqrt(steps / max(start - record.grown_at, steps)), decay_share=1, floor=MORE_FLOOR)
     phase = Phase(
         start=start,
         end=total,
         rate=Rate.of(record.settings) if record.settings.schedule == "constant" else falling,
         is_averaged=True,
         seconds=more.seconds,
+        is_unmetered=not machine.is_metered,
         is_estimate=more.seconds is not None,
         held_before=record.held_seconds,
         val_loss_before=record.val_loss,
     )
     best = record.best and record.best.model_copy(update={"validations_since": 0})
-    longer = _with_next(record, phase).replace(best=best)
+    longer = record.with_next(phase).replace(best=best)
     if estimates.run_repays_compiling(longer, kind) > estimates.run_repays_compiling(record, kind):
         longer = longer.replace(execution=None)  # the next chunk chooses again
     return longer
@@ -130,13 +132,7 @@ def with_new_rows(record: Record, epochs: float) -> Record:
     steps = max(MIN_STEPS, math.ceil(epochs * record.settings.epoch_length(record.data.tokens)))
     end = record.step + max(steps, 0 if record.finished else record.phase.end - record.step)
     rate = Rate.of(record.settings)
-    return _with_next(record, Phase(start=record.step, end=end, rate=rate, held_before=record.held_seconds))
-
-
-def _with_next(record: Record, phase: Phase) -> Record:
-    """A phase in which no step was taken is replaced."""
-    earlier = (old for old in record.with_phase(end=phase.start).phases if old.start < phase.start)
-    return record.replace(phases=(*earlier, phase), finished=None)
+    return record.with_next(Phase(start=record.step, end=end, rate=rate, held_before=record.held_seconds))
 
 
 def describe_more(before: Record, after: Record, more: More) -> str:
