@@ -99,7 +99,7 @@ def draft(
         settings=s.changed(data=train.name, val_data=validation.name if validation and s.val_data else None),
         asked=asked,
         parameters=planned.estimate.parameters,
-        phases=(first_phase(s, planned.estimate.total_steps, tokens),),
+        phases=(first_phase(s, planned.estimate.total_steps, tokens, is_unmetered=not backend.is_metered),),
         data=Data(
             train=stats.counted_source(),
             validation=validation,

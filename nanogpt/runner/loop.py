@@ -1,6 +1,8 @@
 """The loop: prepare tokens, run a chunk on the back end, and read from the disk how far it came."""
 
+import math
 from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import NoReturn
 
@@ -9,8 +11,10 @@ from nanogpt.backends.events import Controls, Ended, EndOfStart, Event, Saved, T
 from nanogpt.backends.local import Backend, Booking
 from nanogpt.errors import Notify, Problem, Unreachable, UserError
 from nanogpt.hub.pull import complete
-from nanogpt.plan.estimate import START_CAP, Cost
+from nanogpt.plan import growth
+from nanogpt.plan.estimate import FREE_SECONDS, START_CAP, Cost
 from nanogpt.runner.answering import Answering
+from nanogpt.runner.changes import save_changes
 from nanogpt.runner.prefetch import Prefetcher
 from nanogpt.runner.recovery import recover
 from nanogpt.store import checkpoint, inventory, metrics
@@ -19,13 +23,15 @@ from nanogpt.store.checkpoint import Checkpoint, Damaged
 from nanogpt.store.live import Report
 from nanogpt.store.record import Record
 from nanogpt.train.chunk import Chunk
+from nanogpt.train.clock import Later
 from nanogpt.train.compiler import Stopped, may_compile, preload, unless_stopped
-from nanogpt.train.estimates import CHUNK_SECONDS
+from nanogpt.train.estimates import OVERHEADS
 from nanogpt.train.replies import General, Questions
 
-FIRST_CHUNK_SECONDS = 15  # short, so that the device waits for few tokens
+FIRST_CHUNK_SECONDS = 15  # short, so that the device waits for few tokens. A metered one is booked after that wait.
 MAX_CHUNK_TOKENS = 2**28
 MAX_IDLE_CHUNKS = 2
+LAST_SHARE = 0.06  # of a budget
 
 
 class Runner:
@@ -40,11 +46,13 @@ class Runner:
     ) -> None:
         self.request, self.run, self.backend, self.controls = request, request.run, backend, controls
         self.start_id, self.current, self.notify = start_id, current, notify
-        self.kind = backend.kind(self.record.settings.device)
-        self.session = backend.session(controls, request.cap or self._usual_cap(), notify)
+        self.machine = backend.machine(self.record.settings.device)
+        self.kind = self.machine.kind
+        cap = (request.cap or self._usual_cap()) if backend.is_metered else request.time or math.inf
+        self.session = backend.session(controls, cap, notify)
         self.prefetcher = Prefetcher(self.run, current)
         # Replies are not part of a budget, unless they spend the same quota.
-        session = self.session if backend.is_metered else backend.session(controls, START_CAP, notify)
+        session = self.session if backend.is_metered else backend.session(controls, math.inf, notify)
         self.answering = Answering(self.run, backend, session, notify)
         self.first_step, self.held_before = self.record.step, self.record.held_seconds
         self.idle_chunks = 0  # in a row, that saved nothing
@@ -54,10 +62,22 @@ class Runner:
     def loop(self, before_chunk: Callable[[Record], None]) -> Iterator[Event]:
         """It ends by raising `EndOfStart` or `Stopped`."""
         try:
-            yield from self._train(before_chunk)
+            with self._finishing_with_the_quota():
+                yield from self._train(before_chunk)
         except EndOfStart as end:
             if end.ending.state == "finished" and self._owes_report():
                 yield from self._report()
+            raise
+
+    @contextmanager
+    def _finishing_with_the_quota(self) -> Iterator[None]:
+        """A quota's last seconds cannot all be booked, and a budget's last are not worth coming back for."""
+        try:
+            yield
+        except EndOfStart as end:
+            seconds = min(self.record.phase.seconds or 0, FREE_SECONDS)
+            if end.ending.state == "out_of_quota" and self.budget_left < LAST_SHARE * seconds:
+                self._finish_at_budget()
             raise
 
     def _train(self, before_chunk: Callable[[Record], None]) -> Generator[Event, None, NoReturn]:
@@ -67,6 +87,7 @@ class Runner:
         unless_stopped(lambda: preload(self.current, self.kind, forks=self.backend.is_metered), self.run.live)
         while True:
             yield from self._repair()
+            yield from self._grow()
             replay, exam = (yield from self._replay()), self._exam()
             booking = self._book([*exam, replay.questions] if replay else exam)
             steps = yield from self._wait_for_tokens(booking.steps)
@@ -76,6 +97,11 @@ class Runner:
             if report := (yield from self.session.run(chunk, booking)):
                 yield from self._after_chunk(report, booking)
             self._end_if_done()
+
+    def _grow(self) -> Iterator[Event]:
+        if (larger := growth.with_due_growth(self.record, self.machine)) is not self.record:
+            yield Waiting("Growing the model")
+            self.current = save_changes(self.run, self.current, larger, self.start_id, self.notify)
 
     def _replay(self) -> Generator[Event, None, General | None]:
         """The general questions, if their table is still to be made. Under a quota, the chunk answers them."""
@@ -130,8 +156,10 @@ class Runner:
         return self.record.phase.budget - self.held_seconds
 
     def _usual_cap(self) -> float:
-        """Time that the user has asked for may all be spent in one Start."""
+        """Time that the user has asked for may all be spent in one Start, unless they asked for it off the meter."""
         phase = self.record.phase
+        if phase.is_unmetered:
+            return START_CAP
         if phase.start:
             return max(phase.seconds or 0, START_CAP)
         return phase.seconds if phase.seconds and self.record.asked.get("budget") else START_CAP
@@ -146,16 +174,19 @@ class Runner:
 
     def _chunk_end(self, step: int) -> int:
         """The step at which a chunk that begins at `step` should end."""
-        record, seconds = self.record, FIRST_CHUNK_SECONDS if step == self.first_step else CHUNK_SECONDS
+        record, is_short = self.record, step == self.first_step and not self.backend.is_metered
+        seconds = FIRST_CHUNK_SECONDS if is_short else self.machine.chunk_seconds
         steps = self.controls.steps_per_request or Cost.of(record, self.kind).steps_in(seconds)
         end = step + min(steps, max(1, MAX_CHUNK_TOKENS // record.settings.tokens_per_step))
-        return min(end, record.phase.last_step, self.request.until_step or end)
+        grows_at = growth.next_growth(record, self.machine) or 0
+        return min(end, record.phase.last_step, self.request.until_step or end, grows_at if grows_at > step else end)
 
     def _book(self, questions: list[Questions]) -> Booking:
         step, cost = self.record.step, Cost.of(self.record, self.kind)
         if step and self.budget_left < cost.seconds_for(1):
             self._finish_at_budget()
-        is_cold = step == self.first_step and not self.eager and may_compile(self.record) is not False
+        has_new_shape = step in (self.first_step, self.record.grown_at)
+        is_cold = has_new_shape and not self.eager and may_compile(self.record) is not False
         steps, asked = self._chunk_end(step) - step, self.controls.steps_per_request
         if asked and asked != self.advised_on:
             self.advised_on = asked
@@ -192,7 +223,7 @@ class Runner:
             token_bytes=self.prefetcher.token_bytes,
             steps=steps,
             seconds=seconds,
-            later_steps=self.controls.steps_per_request,
+            later=Later(self.controls.steps_per_request, self.machine.chunk_seconds, OVERHEADS[self.kind].spare_share),
             held_seconds=self.held_seconds,
             eager=self.eager,
         )

@@ -16,12 +16,14 @@ from nanogpt.hub.choice import Choice, choose
 from nanogpt.hub.pretrained import fetch_base
 from nanogpt.hub.pull import complete
 from nanogpt.hub.remote import Remote, ensure_model_repo, inspect
-from nanogpt.plan.phases import More, describe_more, with_more
+from nanogpt.plan import growth
+from nanogpt.plan.phases import More, describe_more
 from nanogpt.runner import create
 from nanogpt.runner.additions import with_additions
+from nanogpt.runner.changes import lengthened, save_changes
 from nanogpt.runner.overrides import reconcile
 from nanogpt.runner.recovery import Recovered, recover, through_an_outage
-from nanogpt.store import checkpoint, corrections, inventory, lock, metrics, named_data, stages
+from nanogpt.store import checkpoint, corrections, inventory, lock, metrics, named_data
 from nanogpt.store.checkpoint import Checkpoint
 from nanogpt.store.live import SavePoint
 from nanogpt.store.record import PRIVATE, Record
@@ -49,11 +51,19 @@ def open_run(
         raise UserError(f"{repo} holds a run called {run.name} already. Choose another name, or open it under Runs.")
     if current:
         record = reconcile(current.record, overrides)
+        if request.time and record.finished:
+            more = More(None, request.time)
+        elif request.time:  # a limit in seconds may be another device's, and would cut the schedule short
+            record = record.with_phase(seconds=None, is_estimate=False)
+        # To ask for growth brings the first one forward. Later ones follow the rule, however often it is repeated.
+        must_grow = bool(overrides.get("grow") and record.settings.grow and record.step and not record.growths)
         if more and _repeats_unpushed_phase(run, record, more):
             notify(f"The last {more} are trained, but had not reached {repo}. They are pushed now, and none are added.")
             more = None
         elif more:
-            record = with_more(record, more, backend.kind(record.settings.device))
+            record = lengthened(record, more, backend, must_grow=must_grow)
+        elif must_grow and record.phase.end is None and not current.record.settings.grow:
+            record = growth.with_shape(record, growth.next_rung(record, backend.machine(record.settings.device)))
     elif more or request.add or request.errand:
         raise checkpoint.missing(run)
     else:
@@ -65,6 +75,8 @@ def open_run(
         new = create.with_weights_checked(new, notify)
         record = new.record
     backend.kind(record.settings.device)  # a device that is not there is named now
+    if record.settings.grow:
+        growth.require_possible(record.settings)
     if record.settings.tensorboard:
         metrics.require_tensorboard()
 
@@ -106,6 +118,8 @@ def open_run(
         record = with_additions(run, replace(current, record=record), request.add, notify)
     elif more:
         notify(describe_more(current.record, record, more))
+        if overrides.get("grow") and record.settings.grow and record.grown_at != record.phase.start:
+            notify("The model keeps its shape, since a larger one would need more training or more data than that.")
     elif record.total_steps != current.record.total_steps:
         notify(f"The run is now {record.total_steps:,} steps long, and its rate follows the new schedule.")
     current = save_changes(run, current, record, start_id, notify)
@@ -128,7 +142,7 @@ def _repeats_unpushed_phase(run: RunFolder, record: Record, more: More) -> bool:
 def _wait_for_turn(request: TrainRequest, remote: Remote) -> Iterator[Waiting]:
     """Another machine's claim may outlive it. A commit shows that it is alive, and a long silence that it is not."""
     run, repo, heads = request.run, remote.model.id, [each.head for each in remote.repos]
-    doubt = last_start.seconds_in_doubt(run, remote)
+    doubt, claim = last_start.seconds_in_doubt(run, remote), last_start.live_claim(remote)
     end = time.monotonic() + (0 if request.keep else doubt)
     next_look = time.monotonic() + WATCH_SECONDS
     while (left := end - time.monotonic()) > 0:
@@ -139,7 +153,7 @@ def _wait_for_turn(request: TrainRequest, remote: Remote) -> Iterator[Waiting]:
         if time.monotonic() >= min(next_look, end):
             now, next_look = inspect(repo, remote.record), time.monotonic() + WATCH_SECONDS
             if now and [each.head for each in now.repos] != heads:
-                raise last_start.TrainedElsewhere(repo, "on another machine")
+                raise last_start.TrainedElsewhere(repo, f"on {claim.place if claim else 'another machine'}")
 
 
 def _require_private_data(run: RunFolder, current: Checkpoint) -> None:
@@ -150,24 +164,6 @@ def _require_private_data(run: RunFolder, current: Checkpoint) -> None:
             "This run's data is private, and only its owner's token can fetch it. The run is untouched.",
             Remedy("Use that as $token, or start a new run from this one with $init_from."),
         )
-
-
-def save_changes(run: RunFolder, current: Checkpoint, record: Record, start_id: str, notify: Notify) -> Checkpoint:
-    """If the changes make a finished run longer, its finished model is kept."""
-    was = current.record
-    if record == was:
-        return current
-    if record.settings.hub != was.settings.hub:  # nothing may stay behind in the old repo
-        complete(run, was, inventory.parts(current))
-    if was.finished and not record.finished:
-        record = record.replace(finished_models=stages.keep(run, current))
-        notify(f"The finished model of step {was.step:,} is kept.")
-    saved = checkpoint.amend(run, current, record.saved_by(start_id))
-    dropped = [model for model in was.finished_models if model not in record.finished_models]
-    stages.remove(run, dropped)
-    for model in dropped:
-        notify(f"The model of step {model.step:,} is dropped, to stay in {units.size(stages.MAX_BYTES)}.")
-    return saved
 
 
 def fetch(request: TrainRequest) -> bool:
