@@ -6,6 +6,10 @@ Until a Start ends, the file holds its claim, which keeps a second machine from 
 import os
 import socket
 import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from pydantic import Field, ValidationError
@@ -20,6 +24,7 @@ from nanogpt.store.run import RunFolder, log_line
 
 FILE = "last-start.json"
 LEASE_SECONDS = 300.0  # a Start pushes about once a minute, so one that is silent for this long is taken to be dead
+PLACE_VARIABLE = "NANOGPT_PLACE"  # what to call this machine, as in "training on Colab"
 _LOG_CHARACTERS = 8000
 
 
@@ -34,9 +39,10 @@ class TrainedElsewhere(UserError):
 class Claim(FrozenModel):
     """Where a Start is under way."""
 
-    machine: str = Field(max_length=300)
+    machine: str = Field(max_length=300)  # empty if the run is reserved for a machine that is still to start
     folder: str
     start_id: str
+    place: str = Field("another machine", max_length=100)
 
 
 class LastStart(FrozenModel):
@@ -51,7 +57,7 @@ def content(run: RunFolder, ending: Activity | None) -> bytes:
     if ending:
         log += f"{log_line(str(ending)[:_LOG_CHARACTERS], ending.written_at)}\n"
     holder = None if ending else lock.holder(run)
-    mine = holder and Claim(machine=_this_machine(), folder=str(run.folder), start_id=holder.start_id)
+    mine = holder and Claim(machine=_this_machine(), folder=str(run.folder), start_id=holder.start_id, place=_place())
     return LastStart(activity=ending or run.live.activity.read(), log=log, claim=mine).model_dump_json().encode()
 
 
@@ -70,18 +76,47 @@ def claim(run: RunFolder, remote: Remote, current: Checkpoint) -> None:
     ensure_private_repo(remote, current).commit_private({FILE: content(run, None)}, message)
 
 
+@contextmanager
+def reserving(remote: Remote, place: str) -> Iterator[None]:
+    """Claim the run for a machine that is about to be started. If that fails, the claim is taken back."""
+    before, reserved = _read(remote), Claim(machine="", folder="", start_id=uuid.uuid4().hex, place=place)
+
+    def write(note: LastStart, message: str) -> None:
+        assert remote.last is not None
+        fresh = ensure_private_repo(replace(remote, private=None), remote.last)
+        fresh.commit_private({FILE: note.model_dump_json().encode()}, message)
+
+    write(before.model_copy(update={"claim": reserved}), f"Launched on {place}")
+    try:
+        yield
+    except Exception:
+        with suppress(UserError):  # or else it lapses
+            write(before, "The launch failed")
+        raise
+
+
+def live_claim(remote: Remote) -> Claim | None:
+    """Another machine's, unless that has been silent for too long."""
+    theirs = _read(remote).claim if remote.private else None
+    return theirs if theirs and theirs.machine != _this_machine() and lease_left(remote) else None
+
+
+def lease_left(remote: Remote) -> float:
+    silence = time.time() - max(repo.modified for repo in remote.repos)
+    return min(LEASE_SECONDS, max(0, LEASE_SECONDS - silence))
+
+
 def seconds_in_doubt(run: RunFolder, remote: Remote) -> float:
     """How long it takes to know whether another machine's claim is alive. Raises if one on this machine is."""
     theirs = _read(remote).claim if remote.private else None
-    if theirs is None:
+    if theirs is None or (theirs.machine, theirs.place) == ("", _place()):
         return 0
     if theirs.machine == _this_machine():
         holder = lock.holder(RunFolder(Path(theirs.folder))) if theirs.folder != str(run.folder) else None
         if holder and holder.start_id == theirs.start_id:
             raise TrainedElsewhere(remote.model.id, f"in {theirs.folder}")
         return 0
-    silence = time.time() - max(repo.modified for repo in remote.repos)
-    return min(LEASE_SECONDS, max(0, LEASE_SECONDS - silence))
+    return lease_left(remote)
 
 
 def _read(remote: Remote) -> LastStart:
@@ -92,6 +127,10 @@ def _read(remote: Remote) -> LastStart:
         )
     except ValidationError:
         return LastStart()
+
+
+def _place() -> str:
+    return os.environ.get(PLACE_VARIABLE, "a Space" if os.environ.get("SPACE_ID") else "another machine")[:100]
 
 
 def _this_machine() -> str:

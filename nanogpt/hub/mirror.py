@@ -4,6 +4,7 @@ import re
 import threading
 import time
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +16,12 @@ from nanogpt.export import card
 from nanogpt.hub import history, last_start
 from nanogpt.hub.choice import Choice, Diverged, choose, require_not_behind
 from nanogpt.hub.pull import fetch_parts, pull_notes
-from nanogpt.hub.remote import Remote, account, ensure_model_repo, ensure_private_repo, inspect, peek
+from nanogpt.hub.remote import Remote, account, ensure_model_repo, ensure_private_repo, inspect, look_private, peek
 from nanogpt.hub.repos import SQUASH_MARK, SQUASH_NOTE, Repo
 from nanogpt.store import checkpoint, inventory, lock, metrics, privacy, report, scores, stages
 from nanogpt.store.checkpoint import ALL_FILES, Checkpoint
 from nanogpt.store.inventory import Files, Part, named
-from nanogpt.store.live import Activity, HubStatus
+from nanogpt.store.live import Activity, Elsewhere, HubStatus
 from nanogpt.store.record import Record
 from nanogpt.store.run import RunFolder
 
@@ -54,6 +55,22 @@ def note_seen(run: RunFolder, remote: Remote) -> None:
                 update_status(run, repo, exposure=warning, is_outdated=True)
         if remote.private and history.FILE in remote.private.files:  # a push finds out whether that still holds
             update_status(run, repo, is_outdated=True)
+
+
+def note_elsewhere(run: RunFolder, record: Record) -> bool:
+    """Put into the live status whether another machine trains the run. Returns whether the Hub is ahead of the disk."""
+    if not (record.settings.hub and has_token()):
+        return False
+    remote = peek(record.settings.hub, CHECK_SECONDS)
+    if (theirs := remote.record) is None or theirs.id != record.id:
+        return False
+    remote = replace(remote, private=look_private(remote.model.id, record))
+    if claim := last_start.live_claim(remote):
+        until = time.time() + last_start.lease_left(remote)
+        run.live.elsewhere.write(Elsewhere(place=claim.place, step=theirs.step, until=until))
+    else:
+        run.live.elsewhere.path.unlink(missing_ok=True)
+    return choose(record, theirs) is Choice.PULL
 
 
 def push(run: RunFolder, repo: str, ending: Activity | None = None) -> None:

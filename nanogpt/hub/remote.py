@@ -79,6 +79,15 @@ def account() -> str | None:
         return os.environ.get("SPACE_ID", "").partition("/")[0] or hub().whoami(cache=True)["name"]
 
 
+def token_expires() -> bool:
+    """Such a token must not be left with a machine that trains unattended."""
+    if get_token() is None:
+        raise UserError("There is no token. Set HF_TOKEN to a write token, or run `hf auth login`.")
+    with hub_errors("your token"):
+        auth = hub().whoami().get("auth") or {}
+    return auth.get("type") != "access_token" or bool(auth.get("expiresAt"))
+
+
 def hub_runs() -> dict[str, Remote | UserError]:
     """The account's, by repo. One that cannot be read has its error in its place, so that it hides no other."""
 

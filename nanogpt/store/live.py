@@ -126,6 +126,14 @@ class HubStatus(FrozenModel):
     exposure: Told | None = None  # what the repo's history holds of the user's, in words
 
 
+class Elsewhere(FrozenModel):
+    """Where another machine was last seen to train the run."""
+
+    place: str
+    step: Count  # on the Hub
+    until: float  # the Unix time at which its claim lapses
+
+
 class NamedData(FrozenModel):
     """The local sources that the user has named for this run."""
 
@@ -159,6 +167,7 @@ class LiveStatus:
         self.activity = StatusFile(folder / ".activity.json", Activity)
         self.report = StatusFile(folder / ".report.json", Report)
         self.hub = StatusFile(folder / ".hubnote.json", HubStatus)
+        self.elsewhere = StatusFile(folder / ".elsewhere.json", Elsewhere)
         self.named_data = StatusFile(folder / ".named-data.json", NamedData)
         self._stop_file = folder / ".stop"
 
@@ -188,6 +197,10 @@ class LiveStatus:
         since = activity.posted if activity else 0
         is_current = report and not report.ended and since <= report.began <= time.monotonic()
         return report if is_current else None
+
+    def trained_elsewhere(self) -> Elsewhere | None:
+        seen = self.elsewhere.read()
+        return seen if seen and time.time() < seen.until else None
 
     def describe(self) -> str:
         """What a running run is busy with."""

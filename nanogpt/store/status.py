@@ -27,6 +27,7 @@ class Status(FrozenModel):
     held_seconds: float = 0
     step_seconds: float = 0
     start_seconds: float = 0
+    training_on: str | None = None  # another machine, as in "Colab"
 
 
 def for_visitors(run: RunFolder, facts: Status) -> Status:
@@ -52,6 +53,7 @@ def status(run: RunFolder) -> Status:
     elif activity and activity.state in ("out_of_quota", "failed"):
         state = activity.state
     row = metrics.last_row(run.metrics) if is_held else None
+    elsewhere = None if is_held else run.live.trained_elsewhere()
     return Status(
         run=run.name,
         state=state,
@@ -64,8 +66,9 @@ def status(run: RunFolder) -> Status:
         val_bits_per_byte=record.val_bits_per_byte,
         checkpoint=str(checkpoint.folder),
         hub_repo=record.settings.hub,
-        hub_step=hub.step if hub and hub.repo == record.settings.hub else None,
+        hub_step=elsewhere.step if elsewhere else hub.step if hub and hub.repo == record.settings.hub else None,
         held_seconds=record.held_seconds,
         step_seconds=record.step_seconds,
         start_seconds=activity.start_seconds if activity else 0,
+        training_on=elsewhere.place if elsewhere else None,
     )
