@@ -9,10 +9,12 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, errors, g
 
 import nanogpt
 from nanogpt import units
+from nanogpt.backends.elsewhere.script import package_files
 from nanogpt.config.files import SPACE_VARIABLE, from_variables, inherited
 from nanogpt.config.settings import REPO_ID, SAMPLE
 from nanogpt.data.resolve import is_on_hub
 from nanogpt.errors import Unreachable, UserError
+from nanogpt.hub.remote import token_expires
 from nanogpt.hub.repos import SQUASH_MARK, SQUASH_NOTE, Repo
 from nanogpt.io.hub_client import hub, hub_errors, page_of
 from nanogpt.plan.plan import new_settings
@@ -37,7 +39,6 @@ def requirements() -> list[str]:
 
 
 def space_files() -> dict[str, bytes]:
-    sources = [path for path in sorted(_PACKAGE.rglob("*")) if path.suffix in (".py", ".css", ".js", ".csv", ".txt")]
     package = metadata.distribution("nanogpt")
     installed = [Path(str(file.locate())) for file in package.files or () if file.match("share/nanogpt/app.py")]
     app = _PACKAGE.parent / "app.py" if (_PACKAGE.parent / "pyproject.toml").exists() else installed[0]
@@ -49,7 +50,7 @@ def space_files() -> dict[str, bytes]:
         "LICENSE": (package.read_text("licenses/LICENSE") or "").encode(),
         "app.py": app.read_bytes(),
         "requirements.txt": "".join(f"{line}\n" for line in requirements()).encode(),
-    } | {f"nanogpt/{path.relative_to(_PACKAGE).as_posix()}": path.read_bytes() for path in sources}
+    } | package_files()
 
 
 @dataclass(frozen=True)
@@ -69,11 +70,7 @@ class Deployment:
         if not re.fullmatch(REPO_ID, space):
             raise UserError(f"{space!r} is not a Space's name. Write it as OWNER/NAME.")
         _check(variables)
-        if get_token() is None:
-            raise UserError("There is no token. Set HF_TOKEN to a write token, or run `hf auth login`.")
-        with hub_errors("your token"):
-            auth = hub().whoami().get("auth") or {}
-        expires = auth.get("type") != "access_token" or bool(auth.get("expiresAt"))
+        expires = token_expires()
         existing, known = None, {}
         with hub_errors(f"the Space {space}"):
             try:
