@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 from nanogpt.api.run import Run
+from nanogpt.backends.elsewhere import script
 from nanogpt.errors import UserError
 from nanogpt.export import card, gguf
 from nanogpt.model.spec import spec_for
@@ -14,7 +15,7 @@ from nanogpt.store import checkpoint
 from nanogpt.store.record import Record, bits_per_byte
 
 LATEST, BEST = "latest", "best"
-_FILE_NAMES = {"model": "{}.zip", "run": "{}-run.zip", "gguf": "{}.gguf"}
+_FILE_NAMES = {"model": "{}.zip", "run": "{}-run.zip", "gguf": "{}.gguf", "notebook": "{}.ipynb"}
 _FILE_NAMES |= {kind: f"{{}}-{kind}.zip" for kind in gguf.QUANTIZATIONS}  # a GGUF file with its Modelfile
 
 
@@ -39,6 +40,14 @@ def weights_of(record: Record) -> list[Weights]:
 def why_not_gguf(run: Run) -> str | None:
     current = checkpoint.latest(run.files)
     return gguf.why_not_gguf(current.folder) if current else None
+
+
+def why_not_elsewhere(record: Record) -> str | None:
+    try:
+        script.repo_to_go_on_from(record)
+    except UserError as error:
+        return error.problem
+    return None
 
 
 class Download:
@@ -68,6 +77,9 @@ class Download:
                 checkpoint.link_files(files, out)
         elif self.kind == "model":
             self.run.export(out, **self._which)
+        elif self.kind == "notebook":
+            (folder / self.file_name).write_text(self.run.notebook(), encoding="utf-8")
+            return
         elif self.kind == "gguf":
             self.run.export(folder / self.file_name, format="gguf", **self._which)
             return

@@ -11,7 +11,9 @@ from nanogpt.backends.local import Backend
 from nanogpt.config.settings import Overrides
 from nanogpt.data.readers import ReadOptions
 from nanogpt.data.resolve import resolve_source, resolve_uploads
+from nanogpt.plan import growth
 from nanogpt.plan.estimate import FREE_SECONDS, MANY_PASSES, MIN_STEPS, Cost, Estimate, slider_range
+from nanogpt.plan.growth import can_grow, may_grow
 from nanogpt.plan.phases import More
 from nanogpt.plan.plan import plan as plan_for
 from nanogpt.runner.create import Draft, NoDefaultData, draft
@@ -19,9 +21,10 @@ from nanogpt.runner.doctor import Doctor, cost_notice
 from nanogpt.store.record import Record
 from nanogpt.train import estimates
 
-__all__ = ["MIN_STEPS", "Backend", "Doctor", "Draft", "More", "NoDefaultData", "cost_notice"]
+__all__ = ["MIN_STEPS", "Backend", "Doctor", "Draft", "More", "NoDefaultData", "can_grow", "cost_notice", "may_grow"]
 
 UNMETERED_SECONDS = 240  # the time to offer where there is no quota to go by
+STEP_SHARE = 0.87  # of a day's time
 
 
 def plan(
@@ -56,9 +59,13 @@ def outlook(record: Record | None, overrides: Overrides, backend: Backend, steps
         planned = plan_for(overrides, backend.machine("auto"))
         settings, first = planned.settings, planned.estimate
         cost, steps_left = Cost(estimates.step_seconds(settings, first.parameters, kind), 2, 2), first.total_steps
-    default, most = slider_range(cost)
+    default, most = slider_range(cost, backend.machine("auto").chunk_seconds)
     steps = steps or default
     return Outlook(first, cost.step, steps, max(most, steps), backend.advice(steps, cost, steps_left))
+
+
+def day_seconds(backend: Backend) -> float:
+    return backend.default_budget or UNMETERED_SECONDS
 
 
 def default_more(record: Record, backend: Backend) -> tuple[More, float | None]:
@@ -66,13 +73,32 @@ def default_more(record: Record, backend: Backend) -> tuple[More, float | None]:
 
     An assistant that would only memorise its few conversations in that time gets one more pass.
     """
-    seconds = backend.default_budget or UNMETERED_SECONDS
+    seconds = day_seconds(backend)
     steps = Cost.of(record, backend.kind("auto")).steps_in(seconds)
     in_pass = max(1, round(record.data.tokens / record.settings.tokens_per_step))
     if record.task.takes_messages and steps > MANY_PASSES * in_pass:
         return More(in_pass, None), None
     passes = (record.step + steps) / in_pass
     return More(None, seconds), passes if passes > MANY_PASSES else None
+
+
+class Prospect(NamedTuple):
+    """What a run is likely to be after more days of training."""
+
+    days: int
+    bits_per_byte: float
+    parameters: int
+
+
+def prospects(record: Record, backend: Backend) -> list[Prospect]:
+    """After a day, a week and a month. There are none unless it learns text from scratch."""
+    is_at_rest = record.finished or record.phase.end is None  # or else its loss has yet to fall with its rate
+    if record.settings.init_from or record.task.takes_messages or not (is_at_rest and record.val_bits_per_byte):
+        return []
+    machine = backend.machine("auto")
+    steps = Cost.of(record, machine.kind).steps_in(STEP_SHARE * day_seconds(backend))
+    course = list(growth.forecast(record, steps * growth.step_flops(record.settings), 30, machine))
+    return [Prospect(n, course[n - 1][1] * record.val_bits_per_byte, course[n - 1][0].parameters) for n in (1, 7, 30)]
 
 
 def holds_conversations(overrides: Overrides, uploads: Sequence[Path]) -> bool:

@@ -1,55 +1,38 @@
 """`Run`. Its methods import torch only if they need it."""
 
 import os
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from nanogpt.api.values import History, Live
-from nanogpt.backends.events import Assess, Controls, Event, Predict, TrainRequest
+from nanogpt import units
+from nanogpt.api.handle import PathLike, RunHandle
+from nanogpt.backends.elsewhere import jobs, script
+from nanogpt.backends.events import Assess, Controls, Predict, TrainRequest
 from nanogpt.config.settings import Sampling, is_free, is_int, typed
 from nanogpt.errors import UserError, require
-from nanogpt.export import card
 from nanogpt.export.folder import export_folder, merged
 from nanogpt.export.gguf import export_gguf
-from nanogpt.hub import catalog, mirror
-from nanogpt.hub.pull import rewind, whole_files
+from nanogpt.hub import mirror
 from nanogpt.io.terminal import say
-from nanogpt.runner.manage import Deletion, fork
-from nanogpt.store import checkpoint, corrections, lock, report, scores
+from nanogpt.runner.manage import fork
+from nanogpt.store import checkpoint, corrections, lock, scores
 from nanogpt.store.corrections import Correction
-from nanogpt.store.record import Record
 from nanogpt.store.report import AssistantReport
-from nanogpt.store.run import RunFolder
 from nanogpt.store.scores import Progress, Scores
-from nanogpt.store.status import Status, for_visitors, status
+from nanogpt.store.status import Status, status
 
 if TYPE_CHECKING:
-    from nanogpt.backends.local import Backend
-    from nanogpt.evaluate.inference import Model
     from nanogpt.evaluate.scoring import Score
 
-PathLike = str | os.PathLike[str]
 
-
-class Run:
+class Run(RunHandle):
     """A training run: the folder `name` in `home`, which is NANOGPT_HOME or ./checkpoints by default.
 
     The folder is the only state, so any number of `Run` objects and processes can share it.
     """
-
-    def __init__(self, name: str, home: PathLike | None = None) -> None:
-        self.files = RunFolder.named(name, None if home is None else Path(home).expanduser().absolute())
-
-    @property
-    def name(self) -> str:
-        return self.files.name
-
-    @property
-    def path(self) -> Path:
-        return self.files.folder
 
     def __repr__(self) -> str:
         now = self.status()
@@ -66,6 +49,7 @@ class Run:
         *,
         on_metrics: Callable[[dict[str, Any]], object] | None = None,
         more: int | str | None = None,
+        time: str | None = None,
         add: PathLike | Sequence[PathLike] = (),
         until_step: int | None = None,
         steps_per_request: int | None = None,
@@ -79,12 +63,13 @@ class Run:
             on_metrics: Called with each step's row of metrics.jsonl, in order, from a background thread.
                 If it raises, the run is saved and the exception is raised here.
             more: Train a finished run further, by steps (500) or by time ("5m"). Its finished model is kept.
+            time: Train for at most this long now, as in "1h". A finished run is trained that much more.
             add: A file of new rows for an assistant, or several. A new answer to an old question replaces it.
             until_step: Pause at this step.
             steps_per_request: Steps between two checkpoints. A minute's by default.
             keep: Which copy wins if the disk's and the Hub's have diverged.
             progress: Show a progress bar and messages.
-            **settings: Any setting, such as `data`, `steps`, `budget`, `preset` or `init_from`.
+            **settings: Any setting, such as `data`, `steps`, `budget`, `preset`, `init_from` or `grow`.
         """
         overrides = typed({key: os.fspath(v) if isinstance(v, os.PathLike) else v for key, v in settings.items()})
         require(until_step is None or is_int(until_step, 0), "until_step must be an integer, 0 or more.")
@@ -92,10 +77,12 @@ class Run:
         require(keep in (None, "local", "hub"), 'keep must be "local" or "hub".')
         require(on_metrics is None or callable(on_metrics), "on_metrics must be a function that takes a dict.")
         require(not (add and more), "New rows bring their own steps, so give either add or more.")
+        require(not (time and more), "Give either a time to train for, or more.")
         repo = self._repo_by_name() if all(is_free(key) and key != "hub" for key in overrides) else None
         request = TrainRequest(
             self.files, overrides, repo, until_step=until_step, more=more, add=_paths(add), keep=keep
         )
+        request = replace(request, time=None if time is None else _seconds(time))
         self._in_foreground(request, progress, steps_per_request, on_metrics)
         return self.status()
 
@@ -252,87 +239,27 @@ class Run:
         fork(self.name, child.files)
         return child
 
-    # For the page, which picks its own backend and advances training from one web request to the next.
-    # `request` holds fields of `TrainRequest`. These are not part of the stable interface.
+    def notebook(self) -> str:
+        """The text of an .ipynb file that goes on with this run on Colab or Kaggle. It holds no token and no data."""
+        if (record := self.record()) is None:
+            raise checkpoint.missing(self.files)
+        return script.notebook(self.name, record)
 
-    @classmethod
-    def open(cls, name: str) -> "Run":
-        """An existing run, by its name or its repo. It is downloaded if only the Hub holds it."""
-        return cls(catalog.open_run(name).name)
+    def launch(
+        self, budget: str, *, confirm: Callable[[dict[str, str]], bool], hardware: str = jobs.HARDWARE
+    ) -> str | None:
+        """Train for `budget` on Hugging Face Jobs, at your cost. Returns the job's address.
 
-    @property
-    def is_on_disk(self) -> bool:
-        """Even if it is damaged."""
-        return bool(checkpoint.folders(self.files))
-
-    def record(self) -> Record | None:
-        """That of its newest sound checkpoint."""
-        current = checkpoint.latest(self.files)
-        return current.record if current else None
-
-    def last_report(self) -> AssistantReport | None:
-        """At whichever step it was made."""
-        return report.read(self.path, record) if (record := self.record()) else None
-
-    def unlearnt_corrections(self) -> list[Correction]:
-        return corrections.unlearnt(self.path, record) if (record := self.record()) else []
-
-    def live(self) -> Live:
-        return Live.of(self.files)
-
-    def history(self, now: Status) -> History:
-        return History.of(self.files, now)
-
-    def for_visitors(self, now: Status) -> Status:
-        return for_visitors(self.files, now)
-
-    def deletion(self, *, with_hub: bool = False) -> Deletion:
-        return Deletion.of(self.name, self.path.parent, with_hub=with_hub)
-
-    @contextmanager
-    def whole(self) -> Iterator[dict[str, Path]]:
-        """Every file of the run as it is now, by its place in a copy of the run's folder."""
-        with checkpoint.snapshot(self.files) as newest:
-            files = whole_files(self.files, newest)
-            files |= {name: newest.folder / name for name in card.write(newest.folder, self.name, newest.record)}
-            yield {f"{checkpoint.name_of(0)}/{name}": newest.folder / name for name in newest.files} | files
-
-    def load(self, *, best: bool = False, stage: int | None = None, device: str | None = None) -> "Model":
-        from nanogpt.evaluate.inference import Model
-
-        with self._snapshot(stage) as newest:
-            return Model.from_checkpoint(self.name, newest, best=best).to(device)
-
-    def load_base(self, ours: "Model", *, device: str | None = None) -> "Model":
-        """The model that this run began from, to chat with. With LoRA it shares the weights of `ours`."""
-        from nanogpt.evaluate.inference import base_of
-
-        base = replace(ours, without_adapter=True) if ours.network.adapter else base_of(self.files, self.record())
-        return base.to(device)
-
-    def events(self, backend: "Backend", controls: Controls, **request: Any) -> Generator[Event, None, None]:
-        """Train, yielding events. The last is `Ended`."""
-        from nanogpt.runner import training
-
-        return training.train(TrainRequest(self.files, **request), backend, controls)
-
-    def fetch(self, **request: Any) -> bool:
-        """Download the run from the Hub, if the Hub's copy is ahead. Returns whether the Hub answered."""
-        from nanogpt.runner import resume
-
-        return resume.fetch(TrainRequest(self.files, **request))
-
-    def repo_behind(self) -> str | None:
-        """Its repo, if that lacks something that `push` can give it now."""
-        record, note = self.record(), self.files.live.hub.read()
-        if not (record and note) or note.repo != record.settings.hub or note.diverged or lock.holder(self.files):
-            return None
-        return note.repo if note.problem or note.is_outdated or note.step != record.step else None
-
-    def push(self, repo: str) -> None:
-        from nanogpt.runner import resume
-
-        resume.push_again(self.files, repo)
+        `confirm` gets the hardware, the time limit and the most that it can cost. It returns whether to start.
+        """
+        seconds, record = _seconds(budget), self.record()
+        if not (repo := script.repo_to_go_on_from(record) if record else self._repo_by_name()):
+            raise checkpoint.missing(self.files)
+        require(not lock.holder(self.files), f"{self.name} is being trained here. Stop that first.")
+        if record and not self.look_at_hub():
+            self.push(repo)  # any steps that only this disk has
+        planned = jobs.Launch.plan(self.name, repo, seconds, hardware)
+        return planned.start() if confirm(planned.facts()) else None
 
     def _in_foreground(
         self,
@@ -359,21 +286,12 @@ class Run:
         with self._snapshot() as newest:
             return score_run(self.files, newest, say, data=source, against=against, best=best, device=device)
 
-    def _repo_by_name(self) -> str | None:
-        """Its repo, if only the Hub holds a run of this name."""
-        return None if self.is_on_disk else catalog.repo_named(self.name, self.path.parent)
 
-    @contextmanager
-    def _snapshot(self, stage: int | None = None) -> Iterator[checkpoint.Checkpoint]:
-        if repo := self._repo_by_name():
-            say(f"Downloading {self.name} from {repo}.")
-            catalog.open_run(self.name, self.path.parent)
-        claimed = [checkpoint.step_of(folder) for folder in checkpoint.folders(self.files)[:1]]
-        with checkpoint.snapshot(self.files) as newest:
-            if claimed and not 0 <= claimed[0] <= newest.record.step:
-                say(f"The latest checkpoint is damaged, so this is the one before, of step {newest.record.step:,}.")
-            newest.add_system_prompt()
-            yield newest if stage is None else rewind(self.files, newest, stage)
+def _seconds(time: str) -> float:
+    with suppress(ValueError):
+        if 1 <= (seconds := units.parse_duration(str(time))) <= 10**9:
+            return seconds
+    raise UserError(f"{str(time)[:40]!r} is not a time. Give one such as 90s, 5m or 2h.")
 
 
 def _paths(given: PathLike | Sequence[PathLike]) -> list[Path]:
