@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from nanogpt import __version__
-from nanogpt.cli import assistant, data, evaluate, machine, models, runs, space, train
+from nanogpt.cli import assistant, data, elsewhere, evaluate, machine, models, runs, space, train
 from nanogpt.errors import UserError, explain
 from nanogpt.io.terminal import hide_library_warnings, say
 
@@ -28,6 +28,7 @@ _COMMANDS: dict[str, tuple[Callable[..., None], ...]] = {
     "Data": (data.data, data.prepare),
     "This machine": (machine.hardware, machine.doctor, machine.bench),
     "A Space": (space.deploy, space.drive),
+    "Another GPU": (elsewhere.launch, elsewhere.notebook),
 }
 _RENAMED: dict[Callable[..., None], str] = {evaluate.evaluate: "eval", runs.list_runs: "list"}
 for panel, commands in _COMMANDS.items():

@@ -22,7 +22,7 @@ Budget = Annotated[str | None, Option(help="Device time for the whole run: 90s, 
 More = Annotated[str | None, Option(metavar="AMOUNT", help="Train a finished run further: 500 steps, or 5m.")]
 InitFrom = Annotated[str | None, Option(metavar="MODEL", help="A run, a folder or a Hub model to fine-tune.")]
 ValData = Annotated[str | None, Option(metavar="SOURCE", help="Validate on this, not on a share.")]
-StepsPerRequest = Annotated[int | None, Option(min=1, help="Steps in a chunk. A minute's by default.")]
+StepsPerRequest = Annotated[int | None, Option(min=1, help="Steps in a chunk. A minute's or two by default.")]
 DeviceName = Annotated[str | None, Option(help="cpu, cuda, cuda:1, mps or xpu.")]
 
 MaxTokens = Annotated[int, Option(min=0)]

@@ -26,6 +26,8 @@ def train(
     val_data: o.ValData = None,
     steps: o.Steps = None,
     more: o.More = None,
+    time: Annotated[str | None, Option("--for", help="Train this long now, even if finished: 90s, 1h.")] = None,
+    grow: Annotated[bool | None, Option(help="By default it grows when due, unless you chose its shape.")] = None,
     add: Annotated[list[Path] | None, Option(metavar="FILE", help="New rows and corrections for an assistant.")] = None,
     until_step: Annotated[int | None, Option(min=0, help="Pause at this step.")] = None,
     steps_per_request: o.StepsPerRequest = None,
@@ -40,7 +42,8 @@ def train(
 ) -> None:
     """Create a run, or resume it. Ctrl-C saves first."""
     flags = {"preset": preset, "data": data, "val_data": val_data, "steps": steps, "budget": budget, "hub": hub}
-    overrides = o.gather(config, pairs, **flags, init_from=init_from, compile=compile, device=device, dtype=dtype)
+    hardware = {"compile": compile, "device": device, "dtype": dtype}
+    overrides = o.gather(config, pairs, **flags, **hardware, init_from=init_from, grow=grow)
     for number in (signal.SIGINT, signal.SIGTERM):  # `train` saves before it passes a signal on
         signal.signal(number, lambda number, _: sys.exit(128 + number))
     with ProgressLine("Loading PyTorch", visible=_is_first_rank()):
@@ -50,7 +53,7 @@ def train(
         overrides["device"] = _ask_for_device()
     try:
         overrides |= {"until_step": until_step, "steps_per_request": steps_per_request, "keep": keep}
-        run.train(more=more, add=add or (), **overrides)
+        run.train(more=more, time=time, add=add or (), **overrides)
     except SystemExit:
         suggest_for(run)
         raise
@@ -128,9 +131,16 @@ def status(name: o.RunName, as_json: o.AsJson = False) -> None:
     from nanogpt.store import checkpoint
 
     run = nanogpt.Run(name)
+    is_behind = run.look_at_hub()
     facts, activity = run.status(), run.files.live.activity.read()
     if facts.checkpoint is None and facts.state != "running":
         raise checkpoint.missing(run.files)
     show(facts.model_dump(), as_json=as_json)
-    if activity and activity.state == facts.state and not as_json:
+    if as_json:
+        return
+    if facts.training_on:
+        say(f"It is being trained on {facts.training_on}.")
+    elif is_behind:
+        say(f"It has been trained further elsewhere. `nanogpt train {name}` fetches it from {facts.hub_repo}.")
+    elif activity and activity.state == facts.state:
         say(str(activity))
