@@ -14,7 +14,7 @@ from nanogpt.data.source import Source
 from nanogpt.export.card_edits import ROW, Parts, merge_metadata, merge_text, render, split_front_matter
 from nanogpt.export.chart import line_chart
 from nanogpt.model.adapter import Base, read_adapter
-from nanogpt.model.spec import spec_for
+from nanogpt.model.spec import Shape, spec_for
 from nanogpt.store import checkpoint, report, scores, stages
 from nanogpt.store.metrics import History
 from nanogpt.store.record import PRIVATE, Record, bits_per_byte, perplexity
@@ -62,7 +62,7 @@ def write(folder: Path, name: str, record: Record, published: Record | None = No
         text = "\n" + render(parts)
     files = {
         card.name: f"---\n{merge_metadata(front_matter, defaults, RUN_TAG)}---\n{text}",
-        "loss.svg": line_chart("Loss", history.curves, on_white=True),
+        "loss.svg": line_chart("Loss", history.curves, record.growth_marks, on_white=True),
         "results.json": results(record, history, tasks, figures),
     }
     for file, content in files.items():
@@ -117,6 +117,8 @@ def _parts(
         "Tokens seen": units.count(record.tokens),
         "Device time": units.duration(record.held_seconds),
     }
+    if record.growths:
+        figures["Layers × width"] = f"{Shape.of(settings)}, grown from {record.shape_at(0)}"
     if record.phase.is_averaged and record.step > record.phase.start:
         figures["Weights"] = "averaged over the latest steps"
     if record.execution:

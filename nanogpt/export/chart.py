@@ -11,8 +11,10 @@ _LEFT, _RIGHT, _TOP, _BOTTOM = 9, 95, 10, 87  # the plot's edges, in per cent
 _DOTTED_UP_TO = 40  # points
 
 
-def line_chart(title: str, curves: Mapping[str, list[Point]], *, on_white: bool = False) -> str:
-    """It takes the colour of the text around it, unless it is to stand alone `on_white`."""
+def line_chart(
+    title: str, curves: Mapping[str, list[Point]], marks: Mapping[int, str] = {}, *, on_white: bool = False
+) -> str:
+    """`marks` are labels by step. It takes the colour of the text around it, unless it stands alone `on_white`."""
     points = [point for curve in curves.values() for point in curve] or [Point(1, 0)]
     steps = _ticks(0, max(4, *(point.step for point in points)))
     values = _ticks(min(point.value for point in points), max(point.value for point in points))
@@ -30,6 +32,10 @@ def line_chart(title: str, curves: Mapping[str, list[Point]], *, on_white: bool 
         parts.append(f'<text x="{_LEFT}%" dx="-6" y="{y(value)}%" dy="4" text-anchor="end">{value:g}</text>')
     parts += [f'<text x="{x(step)}%" y="{_BOTTOM}%" dy="17" text-anchor="middle">{step:,.0f}</text>' for step in steps]
     parts.append('<text x="52%" y="100%" dy="-5" text-anchor="middle">step</text>')
+    for step, label in marks.items():
+        span = f'x1="{x(step)}%" x2="{x(step)}%" y1="{_TOP}%" y2="{_BOTTOM}%"'
+        parts.append(f'<line {span} stroke="currentColor" stroke-dasharray="3 4" opacity=".6"/>')
+        parts.append(f'<text x="{x(step)}%" y="{_TOP}%" dx="-8" writing-mode="tb">{escape(label)}</text>')
     for index, (name, curve) in enumerate(curves.items()):
         colour, line = _COLOURS[index % len(_COLOURS)], " ".join(f"{x(step)},{y(value)}" for step, value in curve)
         parts.append(

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import gradio as gr
 
 from nanogpt.api import Run, local_runs
-from nanogpt.api.planning import Doctor, More, default_more
+from nanogpt.api.planning import Doctor, More, can_grow, default_more, may_grow
 from nanogpt.api.values import Activity, Controls, Ended, Errand, Event, HandOver, Notice, Saved, Status
 from nanogpt.config.settings import SAMPLE
 from nanogpt.errors import Unreachable, UserError
@@ -54,7 +54,7 @@ class Starts:
         self._tab, self._ticket = tab, (ticket := gr.Textbox(visible=False))
         loaded.then(self.on_load, tab, ticket, **DIRECT).then(**again)
         parts["start"].click(for_owner(self.on_start), [tab, parts["data"]], ticket, **CONCURRENT).then(**again)
-        self.on_click(parts["more"], self.more_of, [parts["amount"]]).then(**again)
+        self.on_click(parts["more"], self.more_of, [parts["amount"], parts["grow"]]).then(**again)
         parts["run-check"].click(for_owner(self.on_check), tab, ticket, **CONCURRENT).then(**again)
         parts["stop"].click(for_owner(lambda _: self.stop()), **DIRECT).then(**again)
         for box in (ticket, spare_ticket):
@@ -76,7 +76,7 @@ class Starts:
 
         return button.click(for_owner(on_request), [self._tab, *inputs], self._ticket, **CONCURRENT)
 
-    def more_of(self, typed: str | None) -> dict[str, Any]:
+    def more_of(self, typed: str | None, grow: bool | None = None) -> dict[str, Any]:
         run, text = self.app.run, (typed or "").strip()
         if (record := run.record()) is None:
             raise UserError(NO_MODEL)
@@ -84,7 +84,9 @@ class Starts:
             more = More.parse(text) if text else default_more(record, self.app.backend)[0]
         except UserError:
             raise UserError(f"“How much more” cannot be {text[:20]!r}. {HOW_MUCH}") from None
-        return {"more": text or str(more)}
+        is_changed = grow is not None and can_grow(record.settings) and grow != may_grow(record)
+        overrides = self.app.request(run, "")["overrides"] | ({"grow": grow} if is_changed else {})
+        return {"more": text or str(more), "overrides": overrides}
 
     def on_check(self, who: str, tab: str | None) -> str | None:
         """Like a Start, a check has the GPU to itself and is carried from event to event."""

@@ -1,5 +1,6 @@
 """What all tabs share: the selected run, and the thread that makes up for an outage of the Hub with no click."""
 
+import math
 import os
 import threading
 import time
@@ -47,6 +48,7 @@ class AppState:
         self.is_fetch_due = False  # the default run's, until the Hub has answered it
         self.watched: set[str] = set()  # only a run that was opened or trained on this page is pushed
         self.seen: set[str] = set()  # runs that have been on the disk since the launch
+        self.viewed_at = -math.inf  # by an owner. While nobody looks, the Hub is not asked for news.
         self.run_list, self.public_playground = RunList(), PublicPlayground(self.working)
         self._fetch_problem: str | None = None
         self._no_default_data: str | None = None
@@ -164,6 +166,7 @@ class AppState:
         while True:
             time.sleep(RETRY_SECONDS)
             self.catch_up()
+            self.follow_elsewhere()
             self.public_playground.catch_up()
 
     def catch_up(self) -> None:
@@ -174,6 +177,19 @@ class AppState:
             with suppress(UserError):  # the run has been replaced by one that cannot be opened
                 if repo := run.repo_behind():
                     self._attempt(repo, partial(run.push, repo))
+
+    def follow_elsewhere(self) -> None:
+        """See whether another machine trains the selected run, and fetch its work once it has ended."""
+        run, record = self.run, None
+        with suppress(UserError, OSError):
+            record = run.record()
+
+        def follow() -> None:
+            if run.look_at_hub() and not run.status().training_on:
+                run.fetch(who="the app")
+
+        if record and record.settings.hub and time.monotonic() - self.viewed_at < RETRY_SECONDS:
+            self._attempt(record.settings.hub, follow)
 
     def push_soon(self, run: Run) -> None:
         """Now, if the Hub answers and nothing else is under way."""

@@ -13,7 +13,8 @@ from nanogpt.web.refresh import DIRECT, QUEUED, Changes, keep_fresh
 from nanogpt.web.start import ON_FINEWEB, ON_SAMPLE, Starts, steps_from
 from nanogpt.web.view import view, zone_named
 
-_STEPS = "Each request ends with a checkpoint. Until you set this, it is a minute of steps, and the first is shorter."
+_STEPS = "Each request ends with a checkpoint. Until you set this, it is chosen for you."
+_GROW = "When it has had enough training for its size, it gets larger. It keeps what it has learnt."
 _NEXT_STEPS = {
     "score": "Read its replies",
     "playground": "Try it",
@@ -41,10 +42,12 @@ def build_train_tab(
     with gr.Row(visible=False, elem_id="keep") as choice:
         keep_local, keep_hub = gr.Button("Keep this disk's copy"), gr.Button("Keep the Hub's copy")
     amount = gr.Textbox(label="How much more", max_lines=1, max_length=20, visible=False, elem_id="amount")
+    grow = gr.Checkbox(label="Let the model grow", info=_GROW, visible=False, interactive=True, elem_id="grow")
     with gr.Row():
         more = gr.Button("Train more", variant="primary", min_width=120, visible=False, elem_id="more")
         start = gr.Button("Start", variant="primary", min_width=120, elem_id="start")
         stop = gr.Button("Stop", variant="stop", min_width=120, interactive=False, elem_id="stop")
+    prospects, elsewhere = gr.HTML(elem_id="prospects", visible=False), gr.HTML(elem_id="elsewhere", visible=False)
     steps, most, _ = json.loads(_update(view(starts)["slider"])["value"])
     send_steps = gr.Button(visible="hidden", elem_id="send-steps")  # page.js clicks it when an edit is over
     with gr.Accordion("Details", elem_id="details") as details:
@@ -64,7 +67,20 @@ def build_train_tab(
     slider_state = gr.Textbox(visible=False, elem_id="slider")  # page.js passes it on, but not during an edit
     spare_ticket, tab, zone = (gr.Textbox(visible=False) for _ in range(3))
     parts: list[Any] = [welcome, summary, data, choice, amount, more, start, stop, slider_state, advice, figures, chart]
-    parts += [samples, log, check_note, check, report, result, next_steps, details, *for_assistants]
+    parts += [
+        samples,
+        log,
+        check_note,
+        check,
+        report,
+        result,
+        next_steps,
+        details,
+        grow,
+        prospects,
+        elsewhere,
+        *for_assistants,
+    ]
 
     def show(profile: gr.OAuthProfile | None, tab_id: str | None, zone_name: str | None) -> Changes:
         """With a ticket, if this tab's Start has stalled."""

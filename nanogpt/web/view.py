@@ -4,6 +4,7 @@ import json
 import math
 import os
 import re
+import time
 from collections.abc import Iterator
 from datetime import UTC, datetime, tzinfo
 from typing import Any
@@ -11,6 +12,7 @@ from zoneinfo import ZoneInfo
 
 from nanogpt import units
 from nanogpt.api import planning
+from nanogpt.api.download import why_not_elsewhere
 from nanogpt.api.hub import page_of
 from nanogpt.api.values import Activity, HubStatus, Record, bits_per_byte, line_chart
 from nanogpt.config.files import SPACE_VARIABLE
@@ -81,6 +83,7 @@ class _Seen:
 
     def for_owner(self, who: str, tab: str, now: datetime) -> View:
         app, note, is_busy = self.app, self.live.hub, self.is_running or self.app.is_checking
+        app.viewed_at = time.monotonic()
         state, sentence = self._headline(refusal := self.starts.refusal(who), now)
         notes = [*self._start_notes(is_driver=self.starts.is_driven_by(who, tab)), *self._hub_notes()]
         if refusal and state not in ("out_of_quota", "running") and (back := _quota_returns(refusal)) > now:
@@ -88,13 +91,15 @@ class _Seen:
             notes.append(markup.warning(f"Your GPU quota, which all your runs share, is used up until {when}."))
         samples = (markup.quote(f"What it wrote at step {step:,}", text) for step, text in self.history.samples[::-1])
         doctor, check = app.doctor, f"{_CHECK} {planning.cost_notice(app.backend)}"
-        finished = self.record if self.facts.state == "finished" and not is_busy else None
+        finished = self.record if self.facts.state == "finished" and not (is_busy or self.facts.training_on) else None
         can_start = not app.is_checking and (not self.is_running or self.starts.waits_for_tab)
         return self._view(state, sentence, "".join(notes)) | {
             "welcome": self.facts.state == "new" and not is_busy,
             "data": not self.is_running and app.no_default_data is not None,
             "keep": bool(note and note.diverged and not self.is_running),
             "amount": {"visible": True, "info": self._more(finished)} if finished and not self.is_assistant else False,
+            "elsewhere": _elsewhere(self.run.name, self.record) if self.record and not is_busy else "",
+            "grow": self._grow_box(finished),
             "more": finished is not None and not self.is_assistant,
             "next-steps": finished is not None and self.is_assistant,
             **dict.fromkeys(("predict-tab", "improve-tab"), self.is_assistant),
@@ -119,9 +124,10 @@ class _Seen:
         return _LOCKED | {
             "summary": markup.headline(self.run.name, state, sentence) + notes,
             "figures": self._figures(record) if record else "",
+            "prospects": self._prospects(record) if record and not self.is_running else "",
             "result": result(self.run) if self.is_assistant and not self.is_running else "",
             "details": {"open": not self.is_assistant},
-            "chart": line_chart("Loss", curves) if curves["training"] else "",
+            "chart": line_chart("Loss", curves, record.growth_marks if record else {}) if curves["training"] else "",
             "slider": {"value": json.dumps([self.outlook.steps, self.outlook.most_steps, self.is_owner])},
         }
 
@@ -134,15 +140,18 @@ class _Seen:
             is_named = live.trained_by and not live.trained_by.startswith(access.LOCAL_USER)
             by = f" Started by {live.trained_by}." if is_named else ""
             return state, f"{'Stopping. ' if live.is_stopping else ''}{live.doing}…{by}"
+        if facts.training_on:
+            saved = f"Step {facts.hub_step:,} is saved to {facts.hub_repo}."
+            return "running", f"Training on {facts.training_on}. {saved} When it ends there, this page fetches it."
         if facts.hub_repo and not facts.checkpoint:
             held = "may still hold it" if facts.hub_step is None else f"still holds step {facts.hub_step:,}"
             return state, f"It was deleted from this disk, but {facts.hub_repo} {held}. Start fetches it from there."
         if state == "new" and (plan := self.outlook.plan):
-            size, time = units.count(plan.parameters), f"{units.duration(plan.seconds)} of {plan.device.upper()} time"
+            size, span = units.count(plan.parameters), f"{units.duration(plan.seconds)} of {plan.device.upper()} time"
             if self.app.no_default_data or "data" in self.app.defaults:  # little text gets a smaller or a shorter run
-                size, time = f"up to {size} parameters to fit its text", f"up to about {time}"
-                return state, f"Press Start to train a GPT of {size}, in {time}."
-            return state, f"Press Start to train a GPT of {size} parameters, in about {time}."
+                size, span = f"up to {size} parameters to fit its text", f"up to about {span}"
+                return state, f"Press Start to train a GPT of {size}, in {span}."
+            return state, f"Press Start to train a GPT of {size} parameters, in about {span}."
         if state == "out_of_quota":
             if refusal is None or refusal != activity:  # another account's quota, or a later Start knows better
                 return "paused", _SENTENCES["paused"]
@@ -157,6 +166,22 @@ class _Seen:
         quota = ", a free day's quota" if self.app.backend.is_metered else ""
         less = f" By then it will have read its data {passes:,.0f} times, so less may do better." if passes else ""
         return f"{HOW_MUCH} If empty: {more}{quota}.{less}"
+
+    def _grow_box(self, finished: Record | None) -> dict[str, Any] | bool:
+        if finished is None or self.is_assistant or not planning.can_grow(finished.settings):
+            return False
+        return {"visible": True, "value": planning.may_grow(finished)}
+
+    def _prospects(self, record: Record) -> str:
+        if not (likely := planning.prospects(record, self.app.backend)):
+            return ""
+        day, titles = units.duration(planning.day_seconds(self.app.backend)), {1: "day", 7: "week", 30: "month"}
+        tiles = {
+            f"After another {titles[days]}": f"about {bits:.2f}, with {units.count(parameters)} parameters"
+            for days, bits, parameters in likely
+        }
+        now = f"It is at {record.val_bits_per_byte:.2f} bits per byte, where fewer are better."
+        return markup.caption(f"{now} With {day} of training a day, this is an estimate:") + markup.tiles(tiles)
 
     def _start_would_act(self, record: Record) -> bool:
         """On a finished run it may: by corrections, a push that is due, or because the app has more steps set."""
@@ -277,6 +302,16 @@ def _quota_returns(refusal: Activity) -> datetime:
     """Rounded up to a minute. Where the scheduler did not say, it is a day at the latest."""
     moment = (refusal.written_at or datetime.now(UTC).timestamp()) + min(refusal.wait or _DAY, 30 * _DAY)
     return datetime.fromtimestamp(60 * math.ceil(moment / 60), UTC)
+
+
+def _elsewhere(name: str, record: Record) -> str:
+    if problem := why_not_elsewhere(record):
+        return markup.folded("Continue elsewhere", markup.note(Problem(problem).text))
+    free = "Colab and Kaggle lend a slower GPU for hours, free. Upload this notebook there, and it says what to do."
+    link = markup.link("Download the notebook", f"download/{name}/notebook", is_download=True)
+    paid = "Or pay for a fast one on Hugging Face Jobs. This shows the most that it can cost, and asks first:"
+    command = markup.quote(paid, f"nanogpt launch {name} --budget 1h")
+    return markup.folded("Continue elsewhere", markup.note(free, then=link) + command)
 
 
 def _come_back(refusal: Activity, now: datetime) -> str:

@@ -18,6 +18,7 @@ SPELLINGS = {name: f"“{label}”" for name, label in LABELS.items()} | {
     "budget": "“Budget”",
     "init_from": "“Model to fine-tune”",
     "open_ended": "“Open-ended”",
+    "grow": "“Let the model grow”",
     "more": "“Train more”",
     "until_step": "“Stop”",
     "best": "“Best”",
