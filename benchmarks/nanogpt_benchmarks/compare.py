@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nanogpt.config.settings import Settings
 from nanogpt.data.corpus import Corpus, Cursor
 from nanogpt.data.readers import Piece
 from nanogpt.data.split import validation_text, validation_tokens
@@ -23,6 +24,7 @@ from nanogpt.data.tasks.text import rows_of
 from nanogpt.data.tokenizer import Tokenizer
 from nanogpt.errors import Notify
 from nanogpt.io.terminal import hide_library_warnings
+from nanogpt.model.interface import LanguageModel
 from nanogpt.runner.create import Draft
 from nanogpt.store.record import Execution, bits_per_byte
 from nanogpt.train import hardware
@@ -57,8 +59,7 @@ class BenchData:
             corpus, data.held_out, validation_text(corpus, data.validation, data.held_out), new.measure.tokenizer
         )
 
-    def batches(self, cfg: BenchConfig, steps: int) -> Tensor:
-        settings = cfg.settings
+    def batches(self, settings: Settings, steps: int) -> Tensor:
         shape = (steps, settings.batch_size, settings.context + 1)
         stream = token_stream(self.corpus, self.tokenizer, self.held_out, settings.seed, shape[2], Cursor())
         parts: list[np.ndarray] = []
@@ -67,13 +68,10 @@ class BenchData:
         tokens = np.concatenate(parts)[: math.prod(shape)].astype(np.int32)
         return torch.from_numpy(tokens).view(shape)
 
-    def bits_per_byte(self, bench_model: BenchModel) -> float:
+    def bits_per_byte(self, model: LanguageModel, settings: Settings, execution: Execution) -> float:
         tokens, bytes_per_token = validation_tokens(self.validation, self.tokenizer)
-        execution = bench_model.cfg.execution
-        with evaluating(bench_model.model, execution.dtype):
-            nats, count = summed_loss(
-                bench_model.model, rows_of(tokens, bench_model.cfg.settings.context), execution.micro_batch
-            )
+        with evaluating(model, execution.dtype):
+            nats, count = summed_loss(model, rows_of(tokens, settings.context), execution.micro_batch)
         return bits_per_byte(nats / count, bytes_per_token)
 
 
@@ -100,7 +98,7 @@ def step_seconds(
         processes = {cfg.name: stack.enter_context(new_process()) for cfg in configs}
         for cfg in configs:
             say(f"Warming up {cfg.name}")
-            processes[cfg.name].submit(_warm_up, cfg, texts[cfg.name].batches(cfg, 8).numpy()).result()
+            processes[cfg.name].submit(_warm_up, cfg, texts[cfg.name].batches(cfg.settings, 8).numpy()).result()
         times: dict[str, list[float]] = {name: [] for name in processes}
         for _, name in itertools.product(range(rounds), processes):
             times[name].append(processes[name].submit(_time_round).result())
@@ -133,8 +131,8 @@ def _time_round() -> float:
 def train_and_score(cfg: BenchConfig, text: BenchData, steps: int) -> float:
     """The bits per byte of a whole run of `steps`, with its schedule fitted to them."""
     bench_model = cfg.build()
-    take_steps(bench_model, text.batches(cfg, steps), range(steps), steps)
-    return text.bits_per_byte(bench_model)
+    take_steps(bench_model, text.batches(cfg.settings, steps), range(steps), steps)
+    return text.bits_per_byte(bench_model.model, cfg.settings, cfg.execution)
 
 
 def quality(

@@ -12,7 +12,7 @@ _NAMES = {OURS: "ours", GPT2: "(a) GPT-2", NANOCHAT: "(b) NanoChat"}
 
 def lines(results: Mapping[str, Any]) -> Iterator[str]:
     how, peak = "compiled" if results["compile"] else "eager", units.count(results["peak_flops"])
-    model = results.get("preset") or results.get("init_from") or "The ladder"
+    model = results.get("preset") or results.get("init_from") or ("Growth" if "growth" in results else "The ladder")
     yield f"{model} on {results['device']}, {results['dtype']}, {how}, torch {results['torch']}."
     yield f"{results['threads']} threads. The fastest matrix multiplication ran at {peak} FLOP/s."
     yield "Figures are medians, with the lowest and highest in brackets."
@@ -79,6 +79,23 @@ def lines(results: Mapping[str, Any]) -> Iterator[str]:
         )
     if ladder := results.get("ladder"):
         yield from _ladder(ladder)
+    if trials := results.get("growth"):
+        yield from _growth(trials)
+
+
+def _growth(trials: Sequence[Mapping[str, Any]]) -> list[str]:
+    rows = [
+        (
+            f"{each['shapes'][0]} to {each['shapes'][-1]}, seed {each['seed']}",
+            *(f"{x:.3f}" for x in (each["growing"][0], each["fixed"], each["growing"][-1], each["planned"])),
+            f"{each['gap_closed']:.0%}",
+            f"{each['compute_to_match']:.0%}" if each["compute_to_match"] else "",
+            f"{each['forecast']:.3f}",
+        )
+        for each in trials
+    ]
+    header = ("Bits per byte", "day 1", "fixed", "growing", "planned", "gap closed", "compute to match", "forecast")
+    return _section(header, rows)
 
 
 def _ladder(ladder: Mapping[str, Any]) -> Iterator[str]:

@@ -16,7 +16,7 @@ from nanogpt.errors import Notify, UserError
 from nanogpt.model.spec import spec_for
 from nanogpt.train import execution as executions
 from nanogpt.train import hardware
-from nanogpt_benchmarks import compare, isolated, ladder
+from nanogpt_benchmarks import compare, growth, isolated, ladder
 from nanogpt_benchmarks.compare import BenchData, summarize
 from nanogpt_benchmarks.drafts import full_size_draft
 from nanogpt_benchmarks.models import GPT2, NANOCHAT, OURS, BenchConfig, bench_config
@@ -33,17 +33,22 @@ class Options:
     only: tuple[str, ...]
     rungs: tuple[str, ...] = ()
     seeds: int = 2
+    days: int = 16
 
 
 def run_suite(overrides: Overrides, options: Options, say: Notify) -> dict[str, Any]:
-    if unknown := set(options.only) - set(known := (*PARTS, "replies", "ladder")):
+    if unknown := set(options.only) - set(known := (*PARTS, "replies", "ladder", "growth")):
         raise UserError(f"The benchmark has no part {min(unknown)!r}. Choose from {', '.join(known)}.")
-    if "ladder" in options.only or options.rungs:
-        if set(options.only) - {"ladder"} or overrides.keys() & {"init_from", "preset", "architecture"}:
+    if (alone := {"ladder", "growth"} & set(options.only)) or options.rungs:
+        is_growth = alone == {"growth"}
+        barred = {"init_from", "preset"} | (set() if is_growth else {"architecture"})
+        if len({*options.only}) > len(alone) or len(alone) > 1 or overrides.keys() & barred:
             raise UserError(
-                "The ladder runs alone, trains both architectures from scratch, and takes its sizes from --rung. "
-                "Leave out any other part, --init-from, --preset and the setting architecture."
+                "The ladder and growth each run alone, train from scratch, and take their sizes from --rung. "
+                "Leave out any other part, --init-from and --preset, and for the ladder the setting architecture."
             )
+        if is_growth:
+            return growth.run_growth(overrides, options.rungs, options.days, options.seeds, say)
         return ladder.run_ladder(overrides, options.rungs, options.seconds, options.seeds, options.rounds, say)
     parts = set(options.only or PARTS)
     if overrides.get("init_from"):

@@ -9,6 +9,8 @@ from nanogpt import units
 from nanogpt.cli import options as o
 from nanogpt.io.terminal import ProgressLine, escape_controls, say, show
 
+_PARTS = "speed, quality, memory, chunk, data, replies, ladder or growth."
+
 
 def hardware(as_json: o.AsJson = False) -> None:
     """List the devices, best first, with their memory and best precision."""
@@ -47,9 +49,10 @@ def bench(
     seconds: Annotated[float, Option(min=0.1, help="Seconds of steps for each model, in quality and the ladder.")] = 60,
     chunk_seconds: Annotated[float, Option(min=1, help="Length of the chunks that are timed.")] = 20,
     rounds: Annotated[int, Option(min=1, help="Interleaved rounds behind each median.")] = 7,
-    only: Annotated[list[str] | None, Option(help="speed, quality, memory, chunk, data, replies or ladder.")] = None,
+    only: Annotated[list[str] | None, Option(help=_PARTS)] = None,
     rung: Annotated[list[str] | None, Option(help="A size of the ladder, such as tiny,width=192. Repeatable.")] = None,
-    seeds: Annotated[int, Option(min=1, help="Seeds for each model in the ladder.")] = 2,
+    seeds: Annotated[int, Option(min=1, help="Seeds for each model in the ladder, or in growth.")] = 2,
+    days: Annotated[int, Option(min=2, help="Equal days of compute, in growth.")] = 16,
     compile: Annotated[bool | None, Option(help="Compile every model but TRL's. On by default.")] = None,
     device: o.DeviceName = None,
     as_json: o.AsJson = False,
@@ -61,7 +64,7 @@ def bench(
 
     flags = {"preset": preset, "data": data, "val_data": val_data, "init_from": init_from}
     overrides = {"compile": True} | o.gather(None, pairs, **flags, device=device, compile=compile)
-    options = Options(seconds, chunk_seconds, rounds, tuple(only or ()), tuple(rung or ()), seeds)
+    options = Options(seconds, chunk_seconds, rounds, tuple(only or ()), tuple(rung or ()), seeds, days)
     results = run_suite(overrides, options, say)
     if as_json:
         show(results, as_json=True)
