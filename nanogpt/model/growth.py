@@ -1,6 +1,6 @@
 """A larger model that computes the same function, and is still a stock one.
 
-A new block, head or MLP unit starts as in a new model, but writes nothing to the residual stream. A wider stream is
+A new block, head or MLP unit starts at random, but writes nothing to the residual stream. A wider stream is
 padded with what its norm takes for nothing: zeros for an RMS norm, and the mean for a layer norm. That alone would
 shrink its root mean square by k = √(new width / old width). So all that writes to the stream is multiplied by k, and
 all that reads it after a norm is divided by k.
@@ -15,6 +15,7 @@ from nanogpt.model.ngram import HASHES
 from nanogpt.model.spec import Config
 
 Weights = dict[str, Tensor]
+_READERS = ("q_proj.weight", "k_proj.weight", "v_proj.weight", "fc1.weight")
 
 
 @torch.no_grad()
@@ -31,14 +32,18 @@ def _grown_gpt(old: Weights, new: Weights) -> Weights:
     k = (wider / width) ** 0.5
     # Each of the n-gram tables fills its own part of the stream, so each part is padded.
     kept = torch.arange(wider).view(len(HASHES), -1)[:, : width // len(HASHES)].flatten()
+    trained_size = torch.stack([x.std() for name, x in old.items() if name.endswith(_READERS)]).mean() / k
+    for name, x in new.items():
+        if name.endswith(_READERS):  # at a new model's size, they would take long to matter beside the trained ones
+            x *= trained_size / x.std()
     for name, x in old.items():
-        if name == "lm_head.weight":
+        if name == "lm_head.weight" and "ngrams.copy_scale" in old:
             _widen_head(new[name], x, kept, k)
         elif name == "model.embed_tokens.weight":
             new[name].zero_()[:, kept] = k * x
         elif name.endswith(("o_proj.weight", "fc2.weight")):
             new[name][kept, : x.size(1)] = k * x
-        elif name.startswith("model.layers."):
+        elif name.endswith((*_READERS, "lm_head.weight")):
             new[name][: len(x), kept] = x / k
         elif name == "ngrams.tables":
             new[name][:, : x.size(1)] = x

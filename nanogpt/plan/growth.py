@@ -1,7 +1,7 @@
 """When a model grows, to which shape, and what more time is likely to give.
 
 The rule is the one that sizes a new run: the largest shape that all the run's compute, past and asked for, would train
-on `TOKENS_PER_PARAMETER` tokens a parameter. docs/growth.md has the measurements.
+on `TOKENS_PER_PARAMETER` tokens a parameter, looking ahead by `LOOKAHEAD`. docs/growth.md has the measurements.
 """
 
 import itertools
@@ -20,7 +20,7 @@ from nanogpt.store.phase import Phase
 from nanogpt.store.record import Pace, Record
 from nanogpt.train import estimates
 
-LOOKAHEAD = 4  # a shape is taken at this share of the compute that it suits, since it takes time to fill
+LOOKAHEAD = 1.7  # a shape is taken this many times sooner than it would suit a new run, since it takes time to fill
 LEAST_GROWTH = 1.3  # in parameters. Less would not repay a new optimizer, a new compile and one more model to keep.
 WARMUP_STEPS, FEWEST_STEPS = 20, 40  # after a growth
 LOSS_EXPONENT = 0.1  # a loss goes as (1 / parameters + TOKENS_PER_PARAMETER / tokens) to this power
