@@ -43,14 +43,14 @@ DEFAULTS = """## Defaults that follow the data
 
 These rules apply to a new run, for each setting that you leave out. `nanogpt plan --data FILE` shows the result.
 Conversations have [rules of their own](assistant.md#defaults). Naming a value that would have been chosen anyway
-changes nothing.
+changes nothing, except that a model whose preset or shape you name does not [grow](growth.md) unasked.
 
 | setting | rule |
 | --- | --- |
 | `preset` | `tiny` on a CPU and `small` on a GPU. With a budget, it is the largest of `tiny` to `large` that the \
 budget can train on 10 tokens for each parameter. A smaller preset is taken if the data has fewer tokens than the \
 model has parameters, unless you set a size such as `width` or `heads`. |
-| length | The preset's steps, or your budget. On ZeroGPU, a `small` run or a fine-tune gets a budget of 4 minutes. \
+| length | The preset's steps, or your budget. On ZeroGPU, a `small` run or a fine-tune gets a budget of 5 minutes. \
 Unless you set `steps` or `epochs`, a run ends after at most 4 passes over its text, even if budget is left. |
 | `batch_size` | The preset's, or [16](performance.md#the-ladder) if the budget affords only `tiny` and the data has \
 at least 500,000 tokens. For little text it is lowered, so that one step fits in the text and 4 passes take at least \

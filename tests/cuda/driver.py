@@ -1,4 +1,4 @@
-"""Builds driver.c, and gives the environment in which a process sees one of ZeroGPU's cards."""
+"""Builds driver.c, and gives the environment in which a process sees one of ZeroGPU's cards, or a T4."""
 
 import re
 import subprocess
@@ -14,6 +14,14 @@ CARDS = {
         "PROCESSORS": 94,
         "THREADS": 1536,
         "SHARED_MEMORY": 99 * 2**10,
+    },
+    "sm_75": {
+        "NAME": "Tesla T4",
+        "ARCH": 75,
+        "MEMORY": 14 * 2**30,
+        "PROCESSORS": 40,
+        "THREADS": 1024,
+        "SHARED_MEMORY": 64 * 2**10,
     },
     "sm_90": {
         "NAME": "NVIDIA H200 MIG 3g.71gb",
