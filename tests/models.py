@@ -6,6 +6,11 @@ import transformers
 from nanogpt.data.tokenizer import byte_tokenizer
 
 TINY = {"vocab_size": 264, "hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+QWEN3_5 = {"layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 8, "linear_value_head_dim": 8}
+QWEN3_5 |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
+GEMMA4 = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 4}
+GEMMA4 |= {"num_kv_shared_layers": 2, "global_head_dim": 8}
+GEMMA4 |= {"vocab_size_per_layer_input": 264, "hidden_size_per_layer_input": 4}
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"

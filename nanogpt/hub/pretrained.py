@@ -135,10 +135,10 @@ class Pretrained:
         return Weights(lora.LoraModel(model.hf, adapter, settings.seed), config, generation)
 
     def lora_notices(self) -> Iterator[str]:
-        from nanogpt.model import hf
+        from nanogpt.model import hf, probes
 
         model = self.load(frozen=True).model
-        if isinstance(model, hf.HFModel) and hf.has_fused_experts(model):
+        if isinstance(model, hf.HFModel) and probes.has_fused_experts(model):
             yield Problem(
                 f"{self.name} is a mixture of experts. Its experts stay frozen: the adapter is on attention and the "
                 "other linear layers, so it learns new facts more slowly.",
@@ -147,7 +147,7 @@ class Pretrained:
 
     def _unlearnt_turn_tokens(self, model: "HFModel") -> set[int]:
         """A base model may ship a template whose tokens it never saw. No adapter can tell their rows apart."""
-        from nanogpt.model import hf
+        from nanogpt.model import probes
 
         if not self.task.takes_messages:
             return set()
@@ -155,7 +155,7 @@ class Pretrained:
         ids, is_label, _ = template.render(_FINISHED_TURN)
         stop_ids = template.stop_ids()
         end = next((n for n, id in enumerate(ids) if is_label[n] and id in stop_ids), None)
-        if end is None or hf.last_token_probability(model, ids[: end + 1].tolist()) >= _KNOWN_END:
+        if end is None or probes.last_token_probability(model, ids[: end + 1].tolist()) >= _KNOWN_END:
             return set()
         return template.special_ids & set(ids.tolist()) - set(self.tokenizer.prompt("a"))  # it knows its BOS
 
@@ -223,20 +223,20 @@ def _with_vocabulary(weights: Weights, size: int) -> Weights:
 
 
 def _read_hf(dropout: float, pretrained: Pretrained, frozen: bool) -> Weights:
-    from nanogpt.model import hf
+    from nanogpt.model import hf, probes
 
-    # The checks below allow for the rounding of a mixture of experts only in fp32.
-    dtype = "auto" if frozen and "expert" not in str(pretrained.config) else torch.float32
     with pretrained.source.folder() as folder:
-        is_adapter = is_bare_adapter(folder)
-        loaded = pretrained.source.merged(folder) if is_adapter else hf.load(folder, pretrained.name, dtype)
+        if is_bare_adapter(folder):
+            loaded = pretrained.source.merged(folder)
+        else:
+            loaded = hf.load(folder, pretrained.name, "auto" if frozen else torch.float32, pretrained.config)
         if pretrained.spec.code:  # only our own model can pack its conversations
             return _with_vocabulary(
                 Weights(load_model(folder), *hf.configs_of(loaded, dropout)), pretrained.tokenizer.size
             )
     hf.grow_vocabulary(loaded, pretrained.tokenizer.size)
     model = hf.HFModel(loaded)
-    hf.check_causal(model, pretrained.name)
+    probes.check_causal(model, pretrained.name)
     if pretrained.task.is_packed:
-        hf.check_packing(model, pretrained.name)
+        probes.check_packing(model, pretrained.name)
     return Weights(model, *hf.configs_of(loaded, dropout))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from nanogpt.model.interface import Batch, Compiler, LanguageModel, packed_mask, positions_of, trainable_state
 from nanogpt.model.loss import SOFT_CAP, TileFunction, autocast_dtype, head_loss, tile_loss
@@ -251,6 +253,9 @@ class GPT(LanguageModel):
         # One block serves every layer and one tile the whole loss, so compile time does not grow with either.
         self.model.train_block = compiler(Block.forward)
         self.tile_loss = compiler(tile_loss)
+
+    def checkpoint_activations(self) -> None:
+        self.model.train_block = partial(checkpoint, self.model.train_block, use_reentrant=False)
 
     def embedding_and_head(self) -> tuple[list[nn.Parameter], nn.Parameter]:
         return [self.get_parameter("model.embed_tokens.weight")], self.get_parameter("lm_head.weight")

@@ -1,7 +1,7 @@
 """Any causal language model of `transformers`, behind the interface that training uses."""
 
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,31 +10,34 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
 from transformers import AutoConfig, AutoModelForCausalLM
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from nanogpt.data.chat.packing import FIRST, IGNORED, LABEL
+from nanogpt.data.chat.packing import IGNORED
 from nanogpt.errors import UserError
 from nanogpt.io.hub_client import hub, hub_errors
+from nanogpt.model import layout
 from nanogpt.model.adapter import BASE_FILES
-from nanogpt.model.interface import Batch, Compiler, LanguageModel, packed_mask, positions_of, trainable_state
+from nanogpt.model.half import computing_in_fp32
+from nanogpt.model.interface import Batch, Compiler, LanguageModel, positions_of, trainable_state
 from nanogpt.model.modeling_ngram import NGramConfig, NGramForCausalLM
-from nanogpt.model.spec import without_code
+from nanogpt.model.spec import LARGE, is_plain_attention, without_code
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
 # SDPA under a name that has no mask function, so that no mask is built and attention is plainly causal.
 _CAUSAL_SDPA = "nanogpt_causal"
-transformers.AttentionInterface.register(_CAUSAL_SDPA, sdpa_attention_forward)
+transformers.AttentionInterface.register(_CAUSAL_SDPA, layout.attention)
 
 # This package's own copy of the code, so that the one in a model's folder is never needed.
 AutoConfig.register(NGramConfig.model_type, NGramConfig)
 AutoModelForCausalLM.register(NGramConfig, NGramForCausalLM)
 
 SOFT_WEIGHT = 4  # of a soft label beside a hard one. It pulls on nothing until the model has strayed.
-_ROUNDING = 1e-5  # relative; a mixture of experts rounds differently when its routing changes
+_WRAPPERS = ("gemma4", "qwen3_5", "qwen3_5_moe")  # multimodal models, of which a new run takes the text model alone
 _DROPOUTS = ("attn_pdrop", "resid_pdrop", "embd_pdrop", "attention_dropout")
 
 
@@ -46,22 +49,41 @@ class HFModel(LanguageModel):
         self.blocks = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
         _avoid_host_syncs(model)
         self.pads_anywhere = model.config._attn_implementation == _CAUSAL_SDPA  # a sliding window would count padding
+        self.run_block: dict[Any, Callable[..., Any]] = {type(block): type(block).forward for block in self.blocks}
+        self.is_compiled = self.recomputes = self._may_compile = False
         self.train()
 
     def forward(self, batch: Batch) -> Tensor:
-        inputs, labels, positions, label_counts, soft_labels, probabilities = batch
-        if positions is None or label_counts is None:
-            return (self.train_loss if self.training else _loss)(self.hf(inputs, use_cache=False).logits, labels)
-        # With any other attention, `transformers` makes each layer's mask from the positions, at one host sync.
-        mask = packed_mask(positions) if self.hf.config._attn_implementation == _CAUSAL_SDPA else None
-        # The head runs only where a label counts. The number of those varies, so this loss is not compiled.
-        kept = (labels.flatten() == IGNORED).argsort(stable=True)[: int(label_counts.sum())]
-        head = self.hf.get_output_embeddings()
-        with head.register_forward_pre_hook(lambda _, hidden: hidden[0].flatten(0, 1).index_select(0, kept)[None]):
-            logits = self.hf(inputs, attention_mask=mask, position_ids=positions, use_cache=False).logits
-        if soft_labels is None or probabilities is None:
-            return _loss(logits, labels.flatten()[kept])
-        return _soft_loss(logits[0], *(x.flatten(0, 1)[kept] for x in (labels, soft_labels, probabilities)))
+        if batch.packed is None:
+            self._may_compile = True
+            logits = self.hf(batch.inputs, use_cache=False).logits
+            return (self.train_loss if self.training else _loss)(logits.flatten(0, 1), batch.labels.flatten())
+        losses = [self._loss_at(places, logits, batch) for places, logits in self.labelled_logits(batch)]
+        # Without a label it must still depend on every weight, for DistributedDataParallel.
+        return torch.stack(losses or [0 * x.sum() for x in self.parameters() if x.requires_grad]).sum()
+
+    def _loss_at(self, places: Tensor, logits: Tensor, batch: Batch) -> Tensor:
+        parts = (batch.labels, batch.soft_labels, batch.probabilities)
+        arguments = logits, *(x.flatten(0, 1)[places] for x in parts if x is not None)
+        if not (self.is_compiled and self.training and self._may_compile and len(places) > 1):
+            return _loss(*arguments)
+        for x in arguments:
+            torch._dynamo.mark_dynamic(x, 0)
+        return self.train_loss(*arguments)
+
+    def labelled_logits(self, batch: Batch) -> Iterator[tuple[Tensor, Tensor]]:
+        """For each pass over packed rows: the places of its labels, and their logits. The head runs nowhere else."""
+        assert batch.packed is not None and batch.positions is not None
+        rows, positions, self._may_compile = batch.packed.numpy(), batch.positions, self.pads_anywhere
+        if self.pads_anywhere:
+            passes = layout.as_tree(rows, positions, is_compiled=self.is_compiled and self.training)
+        else:
+            passes = layout.as_padded_rows(rows, positions.device)
+        for places, label_places, outputs, tree in passes:
+            options = {"position_ids": positions.flatten()[places], "tree": tree} if tree else {}
+            with self.hf.get_output_embeddings().register_forward_pre_hook(partial(_only, outputs)):
+                logits = self.hf(batch.inputs.flatten()[places], use_cache=False, **options).logits
+            yield label_places, logits.squeeze(0)
 
     def next_logits(self, tokens: Tensor, cache: Any = None, is_real: Tensor | None = None) -> tuple[Tensor, Any]:
         padding, new = {}, tokens.size(1)
@@ -82,9 +104,23 @@ class HFModel(LanguageModel):
 
     def compile_training(self, compiler: Compiler) -> None:
         # One compiled block serves every layer, so compile time does not grow with depth.
+        self.run_block = {kind: partial(_with_any_length, compiler(kind.forward)) for kind in self.run_block}
+        self.train_loss, self.is_compiled = compiler(_loss), True
+        self._route_blocks()
+
+    def checkpoint_activations(self) -> None:
+        self.recomputes = True
+        self._route_blocks()
+
+    def _route_blocks(self) -> None:
         for block in self.blocks:
-            block.forward = partial(_block_forward, block, compiler(type(block).forward))
-        self.train_loss = compiler(_loss)
+            block.forward = partial(self._block_forward, block)
+
+    def _block_forward(self, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        run = self.run_block[type(block)] if block.training and self._may_compile else type(block).forward
+        if self.recomputes and block.training:
+            return checkpoint(partial(run, block, **kwargs), *args, use_reentrant=False)
+        return run(block, *args, **kwargs)
 
     def embedding_and_head(self) -> tuple[list[nn.Parameter], nn.Parameter]:
         tables = [module.weight for module in self.hf.modules() if isinstance(module, nn.Embedding)]
@@ -100,9 +136,7 @@ def _avoid_host_syncs(model: Any) -> None:
     """Before each forward pass `transformers` reads the batch on the host, to look for padding and packed sequences."""
     model.base_model.warn_if_padding_and_no_attention_mask = lambda *_: None
     config = model.config.get_text_config()
-    layer_types = getattr(config, "layer_types", None)
-    is_plain = set(layer_types) == {"full_attention"} if layer_types else not getattr(config, "sliding_window", None)
-    is_plain &= getattr(config, "is_causal", True)
+    is_plain = is_plain_attention(config.to_dict())
     if is_plain and config._attn_implementation == "sdpa" and model.is_backend_compatible():
         model.set_attn_implementation(_CAUSAL_SDPA)
 
@@ -114,16 +148,26 @@ def _causal_mask(is_real: Tensor, new: int) -> Tensor:
     return (((distance > 0) & is_real[:, None]) | (distance == 0))[:, None]
 
 
-def _block_forward(block: nn.Module, compiled: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return (compiled if block.training else type(block).forward)(block, *args, **kwargs)
+def _with_any_length(compiled: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """The number of a tree's nodes changes from step to step, and one compiled block must serve them all."""
+    if tree := kwargs.get("tree"):
+        torch._dynamo.mark_dynamic(tree.places, 0)
+        for x in tree_leaves((args, kwargs | {"tree": None})):
+            if isinstance(x, Tensor) and x.shape[:2] == (1, len(tree.places)):
+                torch._dynamo.mark_dynamic(x, 1)
+    return compiled(*args, **kwargs)
 
 
-def _loss(logits: Tensor, labels: Tensor) -> Tensor:
-    return F.cross_entropy(logits.float().flatten(0, 1), labels.flatten(), ignore_index=IGNORED, reduction="sum")
+def _only(outputs: Tensor, _: nn.Module, hidden: tuple[Tensor]) -> Tensor:
+    return hidden[0].flatten(0, 1).index_select(0, outputs)[None]
 
 
-def _soft_loss(logits: Tensor, labels: Tensor, soft_labels: Tensor, probabilities: Tensor) -> Tensor:
+def _loss(
+    logits: Tensor, labels: Tensor, soft_labels: Tensor | None = None, probabilities: Tensor | None = None
+) -> Tensor:
     """Cross-entropy, or where there are soft labels the KL divergence from them, with all other tokens as one more."""
+    if soft_labels is None or probabilities is None:
+        return F.cross_entropy(logits.float(), labels, ignore_index=IGNORED, reduction="sum")
     log_q = logits.float().log_softmax(dim=1).gather(1, torch.cat((labels[:, None], soft_labels), dim=1))
     hard, soft = log_q[:, 0], log_q[:, 1:]
     p_rest, q_rest = ((1 - x.sum(dim=1, keepdim=True)).clamp(min=1e-6) for x in (probabilities, soft.exp()))
@@ -164,6 +208,13 @@ def pretrained_config(name: str, revision: str | None = None) -> dict[str, Any]:
     return without_code(config)
 
 
+def text_config(config: dict[str, Any]) -> dict[str, Any]:
+    if config["model_type"] not in _WRAPPERS:
+        return config
+    shared = {key: config[key] for key in ("dtype", "tie_word_embeddings") if config.get(key) is not None}
+    return config["text_config"] | shared
+
+
 def count_parameters(name: str, config: dict[str, Any]) -> int:
     """Without allocating them."""
     try:
@@ -176,6 +227,10 @@ def count_parameters(name: str, config: dict[str, Any]) -> int:
         ) from None
 
 
+def is_large(folder: Path) -> bool:
+    return count_parameters(str(folder), text_config(pretrained_config(str(folder)))) > LARGE
+
+
 def download(name: str, revision: str | None = None, patterns: Sequence[str] = BASE_FILES) -> Path:
     """The folder of a model's weights. Given a repo with only pickles, `transformers` would have them converted."""
     if Path(name).is_dir():
@@ -185,12 +240,22 @@ def download(name: str, revision: str | None = None, patterns: Sequence[str] = B
 
 
 def load(
-    folder: Path, name: str | None = None, dtype: torch.dtype | str = torch.float32, config: Any = None, **options: Any
+    folder: Path,
+    name: str | None = None,
+    dtype: torch.dtype | str | None = None,
+    config: dict[str, Any] | None = None,
+    **options: Any,
 ) -> Any:
+    """With the `dtype` "auto", matrices stay as they are stored. That is the default for a large model, and fp32 for
+    any other. Both compute in fp32."""
+    stored = pretrained_config(str(folder))
+    config, dtype = config or stored, dtype or ("auto" if is_large(folder) else torch.float32)
+    if is_unwrapped := config["model_type"] != stored["model_type"]:
+        options["key_mapping"] = {r"^model\.language_model\.": "model."}
     try:
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             folder,
-            config=config or _parse(pretrained_config(str(folder))),
+            config=_parse(config | {"dtype": stored.get("dtype")}),
             dtype=dtype,
             use_safetensors=True,
             trust_remote_code=False,
@@ -204,64 +269,24 @@ def load(
     model, loading_info = loaded
     if missing := loading_info["missing_keys"]:
         raise UserError(f"{name or folder} lacks weights that a causal model needs, such as {min(missing)}.")
-    return model
+    if is_unwrapped:
+        model._weight_conversions = []  # or it would be saved under the wrapper's names
+    return computing_in_fp32(model) if dtype == "auto" else model
 
 
-def load_base(folder: Path, config: dict[str, Any], device: torch.device, dtype: torch.dtype) -> Any:
+def load_base(folder: Path, config: dict[str, Any], device: torch.device, dtype: torch.dtype | None) -> Any:
     """Straight to `device`, under a run's own `config`, which has its dropout and may have more tokens."""
-    ours, theirs = _parse(config), _parse(pretrained_config(str(folder)))
+    ours = _parse(config)
     size = ours.get_text_config().vocab_size
-    ours.get_text_config().vocab_size = theirs.get_text_config().vocab_size
-    model = load(folder, dtype=dtype, config=ours, device_map=device)
+    ours.get_text_config().vocab_size = _parse(pretrained_config(str(folder))).get_text_config().vocab_size
+    model = load(folder, dtype=dtype, config=ours.to_dict(), device_map=device)
     grow_vocabulary(model, size)
     return model
 
 
-def check_causal(model: HFModel, name: str) -> None:
-    """A model that sees later tokens would copy its labels, and reach a loss that means nothing."""
-    size = model.hf.config.get_text_config().vocab_size
-    first, second = torch.randint(size // 4, size // 2, (2, 1, 8), generator=torch.Generator().manual_seed(0))
-    second[:, :4] = first[:, :4]
-    with torch.no_grad():
-        a, b = (model.eval().hf(tokens, use_cache=False).logits[:, :4].float() for tokens in (first, second))
-    model.train()
-    if (a - b).abs().max() > _ROUNDING * a.abs().max():
-        raise UserError(
-            f"{name} is not causal: later tokens change what it predicts for earlier ones, as in BERT. "
-            "Choose a causal language model, such as distilbert/distilgpt2."
-        )
-
-
-def check_packing(model: HFModel, name: str) -> None:
-    """A model with a recurrent state or a convolution carries one packed conversation into the next."""
-    size = model.hf.config.get_text_config().vocab_size
-    rows = torch.randint(size // 4, size // 2, (2, 9), generator=torch.Generator().manual_seed(0))
-    rows[:, 4:], rows[:, [0, 4]] = rows[0, 4:] | LABEL, rows[0, 0] | FIRST  # they differ before position 4 alone
-    with torch.no_grad():
-        a, b = (model.eval()(Batch.from_packed(row[None])) for row in rows)
-    model.train()
-    if (a - b).abs() > _ROUNDING * a:
-        raise UserError(
-            f"{name} cannot be trained on conversations here: it would carry one into the next when they are packed. "
-            "Choose a model whose layers are all attention."
-        )
-
-
-@torch.no_grad()
-def last_token_probability(model: HFModel, ids: Sequence[int]) -> float:
-    logits, _ = model.eval().next_logits(torch.tensor([ids[:-1]]))
-    model.train()
-    return float(logits[0].softmax(dim=0)[ids[-1]])
-
-
-def has_fused_experts(model: HFModel) -> bool:
-    """`transformers` keeps all the experts of a layer in one tensor, and not as linear layers."""
-    return any(weight.ndim == 3 and "expert" in name for name, weight in model.named_parameters())
-
-
 def configs_of(model: Any, dropout: float) -> tuple[dict[str, Any], dict[str, Any]]:
     """What to save as config.json and generation_config.json."""
-    config = without_code(model.config.to_dict())
+    config = without_code(model.config.to_dict() | {"architectures": [type(model).__name__]})
     for part in (config, config.get("text_config") or {}):
         part |= {key: dropout for key in _DROPOUTS if key in part}
     return config, model.generation_config.to_diff_dict()

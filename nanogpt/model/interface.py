@@ -23,7 +23,7 @@ class Batch(NamedTuple):
     labels: Tensor  # (batch, time)
     # Only for packed rows:
     positions: Tensor | None = None  # (batch, time), each within its own sequence
-    label_counts: Tensor | None = None  # (batch,), on the host, so that a step can size its logits without a sync
+    packed: Tensor | None = None  # (batch, time + 1), on the host, so that a step can be laid out without a sync
     # Only with replay: a distribution to learn in place of the label, where its probabilities are not all 0.
     soft_labels: Tensor | None = None  # (batch, time, k)
     probabilities: Tensor | None = None  # (batch, time, k); what they lack of 1 belongs to all other tokens
@@ -34,13 +34,12 @@ class Batch(NamedTuple):
         return cls(rows[:, :-1], rows[:, 1:])
 
     @classmethod
-    def from_packed(cls, rows: Tensor, label_counts: Tensor | None = None) -> Self:
-        """From int64 `rows` (batch, time + 1) of packed conversations. Without `label_counts` it waits for them."""
+    def from_packed(cls, rows: Tensor, on_host: Tensor | None = None) -> Self:
+        """From int64 `rows` (batch, time + 1) of packed conversations. Without a copy `on_host` it waits for one."""
         ids, time = rows & ID_MASK, torch.arange(rows.size(1) - 1, device=rows.device)
         labels = torch.where(rows[:, 1:] & LABEL > 0, ids[:, 1:], IGNORED)
         sequence_starts = torch.where(rows[:, :-1] & FIRST > 0, time, 0).cummax(dim=1).values
-        counts = (labels != IGNORED).sum(dim=1).cpu() if label_counts is None else label_counts
-        return cls(ids[:, :-1], labels, time - sequence_starts, counts)
+        return cls(ids[:, :-1], labels, time - sequence_starts, rows.cpu() if on_host is None else on_host)
 
     def label_count(self) -> Tensor:
         """The number of labels that are not ignored. It stays on the device."""
@@ -98,6 +97,10 @@ class LanguageModel(nn.Module, ABC):
     @abstractmethod
     def compile_training(self, compiler: Compiler) -> None:
         """Have training steps run compiled. Evaluation and sampling stay eager: their shapes vary."""
+
+    @abstractmethod
+    def checkpoint_activations(self) -> None:
+        """Keep only each block's input, and compute the block again in the backward pass. Call it after compiling."""
 
     @abstractmethod
     def embedding_and_head(self) -> tuple[list[nn.Parameter], nn.Parameter]:

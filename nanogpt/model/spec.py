@@ -14,6 +14,7 @@ from nanogpt.data.source import FrozenModel
 Config = dict[str, Any]  # the contents of config.json
 WEIGHTS = "model.safetensors"
 FILES = (WEIGHTS, "config.json", "generation_config.json")  # a saved model, less its tokenizer
+LARGE = 2_500_000_000  # parameters. Such a model keeps its base's 16 bits when it is loaded, merged or exported.
 ADAPTER_WEIGHTS, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
 
 # Keys of a config that name code or a file. With "attn_implementation": "OWNER/NAME" a kernel is fetched and run.
@@ -137,6 +138,14 @@ def spec_for(settings: Settings) -> ModelSpec:
 def context_of(config: Config) -> int | None:
     text = config.get("text_config") or config
     return text.get("max_position_embeddings") or text.get("n_positions")
+
+
+def is_plain_attention(config: Config) -> bool:
+    """Whether every layer attends to all earlier tokens, and sees them in no other way."""
+    text = config.get("text_config") or config
+    kinds = text.get("layer_types")
+    is_full = set(kinds) == {"full_attention"} if kinds else not text.get("sliding_window")
+    return is_full and text.get("is_causal", True)
 
 
 def without_code(config: Config) -> Config:

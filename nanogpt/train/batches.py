@@ -33,14 +33,14 @@ class Window:
 
 
 class _Replay:
-    def __init__(self, tokens: torch.Tensor, table: np.ndarray) -> None:
-        """Fills the slots of `tokens` from the `table`."""
+    def __init__(self, tokens: torch.Tensor, table: np.ndarray, device: torch.device) -> None:
+        """Fills the slots of `tokens`, which are on the host, from the `table`."""
         table = np.append(table, np.zeros(1, table.dtype))  # for every token that is no slot
-        base = table["base"]
-        columns = table["entry"].view(np.int32), base["tokens"].astype(np.int64), base["probabilities"]
-        entries, self.soft_labels, self.probabilities = (torch.tensor(x.copy(), device=tokens.device) for x in columns)
-        self.slots = torch.where(tokens & SLOT > 0, tokens & (SLOT - 1), -1)
-        tokens.copy_(torch.where(self.slots < 0, tokens, entries[self.slots]))
+        entries, base = torch.tensor(table["entry"].view(np.int32).copy()), table["base"]
+        slots = torch.where(tokens & SLOT > 0, tokens & (SLOT - 1), -1)
+        tokens.copy_(torch.where(slots < 0, tokens, entries[slots]))
+        columns = slots.numpy(), base["tokens"].astype(np.int64), base["probabilities"]
+        self.slots, self.soft_labels, self.probabilities = (torch.tensor(x.copy(), device=device) for x in columns)
 
     def with_soft_labels(self, batch: Batch, index: int) -> Batch:
         slots = self.slots[index, :, 1:]
@@ -62,23 +62,28 @@ class Batches:
         self._windows, self._first_step, self._step_tokens = windows, record.step, math.prod(shape[1:])
         self._mask = 2 ** (8 * token_bytes) - 1  # tokens stay as narrow as on disk, in torch's signed integers
         dtype = f"i{token_bytes}"
-        self._tokens = torch.empty(shape, dtype=torch.from_numpy(np.empty(0, dtype)).dtype, device=device)
-        flat, start = self._tokens.view(-1), record.step * self._step_tokens
+        home = "cpu" if record.task.is_packed else device  # packed rows are laid out on the host, so it keeps a copy
+        tokens = torch.empty(shape, dtype=torch.from_numpy(np.empty(0, dtype)).dtype, device=home)
+        flat, start = tokens.view(-1), record.step * self._step_tokens
         for window in windows if world.is_main else ():
             low, high = max(window.start, start), min(window.end, start + len(flat))
             if low < high:
                 ids = np.fromfile(window.path, dtype, high - low, offset=(low - window.start) * token_bytes)
                 flat[low - start : high - start] = torch.from_numpy(ids)
-        world.broadcast(self._tokens)
-        self._replay = None if replay is None else _Replay(self._tokens, replay)
-        # LABEL is the sign bit. The counts come to the host once, so that no step waits for them.
-        self._label_counts = (self._tokens[:, :, 1:] < 0).sum(dim=2).cpu() if record.task.is_packed else None
+        self._on_host = world.broadcast_object(tokens) if record.task.is_packed else None
+        if self._on_host is None:
+            world.broadcast(tokens)
+        else:
+            tokens = self._on_host
+        self._replay = None if replay is None else _Replay(tokens, replay, device)
+        self._tokens = tokens.to(device)
 
     def __getitem__(self, step: int) -> Batch:
         index = step - self._first_step
         rows = self._tokens[index].long() & self._mask
-        counts = self._label_counts
-        batch = Batch.from_rows(rows) if counts is None else Batch.from_packed(rows, counts[index])
+        if self._on_host is None:
+            return Batch.from_rows(rows)
+        batch = Batch.from_packed(rows, self._on_host[index].long() & self._mask)
         return self._replay.with_soft_labels(batch, index) if self._replay else batch
 
     def cursor_after(self, steps: int) -> Cursor:

@@ -74,6 +74,6 @@ def summed_loss(model: LanguageModel, rows: np.ndarray, micro_batch: int, *, pac
     """The loss summed over the labels of `rows`, and their number."""
     as_batch, tensor = Batch.from_packed if packed else Batch.from_rows, torch.as_tensor(rows, dtype=torch.int64)
     on_host, on_device = as_batch(tensor), as_batch(tensor.to(next(model.parameters()).device))
-    batch = on_device._replace(inputs=on_device.inputs.clamp(min=0), label_counts=on_host.label_counts)
+    batch = on_device._replace(inputs=on_device.inputs.clamp(min=0), packed=on_host.packed)
     losses = [model(part) for part in batch.split(micro_batch)]
     return math.fsum(torch.stack(losses).tolist()), int(on_host.label_count())

@@ -11,10 +11,12 @@ from nanogpt.model.folder import config_for, new_model
 from nanogpt.model.hf import HFModel
 from nanogpt.plan.plan import new_settings
 from nanogpt.train.evaluation import generate
+from tests.model.test_packed import FAMILIES
 from tests.models import TINY, llama
 from tests.runs import MICRO
 
 STOPS = set(range(0, 264, 5))  # so that replies end at different steps
+HYBRIDS = ("lfm2", "qwen3.5", "gemma4")
 LIMITS = {"max_tokens": 12, "stop_ids": STOPS, "vocabulary": 264}
 
 
@@ -31,13 +33,20 @@ def sliding():
     return transformers.MistralForCausalLM(config)
 
 
+def seeded(family):
+    torch.manual_seed(0)
+    return FAMILIES[family]()
+
+
 def gpt2():
     torch.manual_seed(0)
     return transformers.GPT2LMHeadModel(transformers.GPT2Config(**TINY, initializer_range=0.5))
 
 
 @pytest.mark.parametrize(
-    "make", [lambda: llama(initializer_range=0.5), sliding, gpt2], ids=["llama", "sliding", "gpt2"]
+    "make",
+    [lambda: llama(initializer_range=0.5), sliding, gpt2, *(functools.partial(seeded, name) for name in HYBRIDS)],
+    ids=["llama", "sliding", "gpt2", *HYBRIDS],
 )
 def test_a_batch_gives_what_transformers_generates_for_each_prompt_alone(make):
     stock, expected = make().eval(), []

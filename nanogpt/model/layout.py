@@ -1,0 +1,110 @@
+"""How packed conversations go through a `transformers` model, so that each is computed as if it were alone.
+
+If all its layers are plain attention, the model reads the nodes of their prefix tree as one sequence. Only attention
+has to know of that. Any other layer, such as a recurrent one, a convolution or a sliding window, is right only with a
+row for each conversation.
+
+Layouts are worked out on the host, so no step waits for the device.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers.integrations.sdpa_attention import sdpa_attention_forward as sdpa
+
+from nanogpt.data.chat.prefix_tree import PrefixTree, conversations, label_places
+from nanogpt.model.interface import packed_mask
+
+MOST_PADDING = 0.25  # of a pass that has a row for each conversation
+ALIGNMENT = 8  # of the number of nodes, for a GPU's matmuls. A compiled block would also take a size of 1 as special.
+
+
+class InRows(NamedTuple):
+    """Attention lays the nodes out as the packed rows again. That is one kernel, of a shape that never changes."""
+
+    places: Tensor  # (nodes,)
+    nodes: Tensor  # (batch, time)
+    mask: Tensor
+
+    def attend(self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+        def in_rows(x: Tensor) -> Tensor:
+            gathered = x[0].transpose(0, 1).index_select(0, self.nodes.flatten())
+            return gathered.to(v.dtype).unflatten(0, self.nodes.shape).transpose(1, 2)
+
+        # A shared key's gradient is a sum over all the conversations, and 16 bits would lose most of its terms.
+        y, _ = sdpa(module, in_rows(q), in_rows(k.float()), in_rows(v.float()), self.mask, **options)
+        return y.flatten(0, 1).index_select(0, self.places)[None]
+
+
+class OneByOne(NamedTuple):
+    """A CPU computes every score, masked or not, and calls cost it little. So each conversation attends by itself."""
+
+    paths: Tensor  # the nodes of each conversation in turn
+    added: list[int]
+    lengths: list[int]
+    masks: list[Tensor | None]
+
+    def attend(self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+        keys, values = (x.index_select(2, self.paths).split(self.lengths, dim=2) for x in (k, v))
+        parts = zip(q.split(self.added, dim=2), keys, values, self.masks, strict=True)
+        return torch.cat([sdpa(module, *part, **options)[0] for part in parts], dim=1)
+
+
+def attention(
+    module: nn.Module, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, tree: Any = None, **options: Any
+) -> tuple[Tensor, None]:
+    """For `transformers`' `AttentionInterface`. `q`, `k` and `v` are (batch, heads, time, head_width)."""
+    return (tree.attend(module, q, k, v, **options), None) if tree else sdpa(module, q, k, v, attention_mask, **options)
+
+
+class Pass(NamedTuple):
+    """One call of the model. Places are those of `prefix_tree`."""
+
+    places: Tensor  # (rows, time), of its inputs
+    label_places: Tensor  # (labels,)
+    outputs: Tensor  # (labels,): which of its inputs predicts each
+    tree: InRows | OneByOne | None = None
+
+
+def as_tree(rows: np.ndarray, positions: Tensor, *, is_compiled: bool) -> Iterator[Pass]:
+    tree, labelled, device = PrefixTree.of(rows), label_places(rows), positions.device
+    if not len(labelled):
+        return
+    attends: InRows | OneByOne
+    if device.type == "cpu" and not is_compiled:
+        places, attends = torch.from_numpy(tree.places), _one_by_one(tree)
+    else:
+        places = _sent(np.pad(tree.places, (0, -len(tree.places) % ALIGNMENT)), device)
+        attends = InRows(places, _sent(tree.nodes, device).view_as(positions), packed_mask(positions))
+    yield Pass(places[None], _sent(labelled, device), _sent(tree.nodes[labelled], device), attends)
+
+
+def _one_by_one(tree: PrefixTree) -> OneByOne:
+    paths = [tree.nodes[span] for span, added in zip(tree.conversations, tree.added, strict=True) if added]
+    added, lengths = [count for count in tree.added if count], list(map(len, paths))
+    masks = [
+        None if new == length else torch.full((1, 1, new, length), -torch.inf).triu(length - new + 1)
+        for new, length in zip(added, lengths, strict=True)
+    ]
+    return OneByOne(torch.from_numpy(np.concatenate(paths)), added, lengths, masks)
+
+
+def as_padded_rows(rows: np.ndarray, device: torch.device) -> Iterator[Pass]:
+    """Conversations of like length go together. Their padding comes last, where a causal model cannot see it."""
+    spans, labelled = sorted(conversations(rows), key=len, reverse=True), label_places(rows)
+    while spans:
+        lengths, time = np.array(list(map(len, spans))), np.arange(len(spans[0]))
+        count = int(np.sum(lengths.cumsum() >= (1 - MOST_PADDING) * len(time) * np.arange(1, len(spans) + 1)))
+        starts, is_real = np.array([span.start for span in spans[:count]]), time < lengths[:count, None]
+        places = starts[:, None] + time * is_real
+        outputs = np.flatnonzero(is_real & np.isin(places, labelled))
+        yield Pass(_sent(places, device), _sent(places.ravel()[outputs], device), _sent(outputs, device))
+        del spans[:count]
+
+
+def _sent(array: np.ndarray, device: torch.device) -> Tensor:
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
