@@ -4,10 +4,11 @@ import functools
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import peft
 import torch
+import torch.nn.functional as F
 from peft.tuners.trainable_tokens.layer import TrainableTokensLayer
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
@@ -26,7 +27,33 @@ _FOREIGN_KEYS = {"r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora
 _FOREIGN_KEYS |= {"target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern"}
 _FOREIGN_KEYS |= {"modules_to_save", "trainable_token_indices", "ensure_weight_tying", "fan_in_fan_out"}
 _UNMERGEABLE = ("alora_invocation_tokens", "layer_replication", "arrow_config", "kasa_config", "use_qalora")
+_PLAIN_NORMS = ("LlamaRMSNorm", "MistralRMSNorm", "Qwen2RMSNorm", "Qwen3RMSNorm")
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # the others, such as PiSSA, also change the base
+
+
+class _Linear(peft.tuners.lora.Linear):
+    """PEFT's own forward copies its input to fp32, and scales and adds at the output's full width, in a kernel each."""
+
+    def forward(self, x: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+        tokens = x.flatten(0, -2)
+        y = self.base_layer(tokens)
+        if not self.disable_adapters:
+            a, b = (cast(nn.Linear, part["default"]).weight.to(y.dtype) for part in (self.lora_A, self.lora_B))
+            low_rank = self.scaling["default"] * F.linear(tokens, a)
+            # The compiler fuses an addition into whatever reads it, and would copy `y` for `addmm_`.
+            y = y + low_rank @ b.T if torch.compiler.is_compiling() else y.addmm_(low_rank, b.T)
+        return y.unflatten(0, x.shape[:-1])
+
+
+class _RMSNorm(nn.Module):
+    """A GPU has one kernel for what `transformers` does in eight, most of them in fp32."""
+
+    weight: torch.Tensor
+    variance_epsilon: float
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        with torch.autocast(x.device.type, enabled=False):
+            return F.rms_norm(x, x.shape[-1:], self.weight.to(x.dtype), self.variance_epsilon)
 
 
 class LoraModel(hf.HFModel):
@@ -46,6 +73,10 @@ class LoraModel(hf.HFModel):
         for layer in self.modules():
             if isinstance(layer, TrainableTokensLayer):
                 _keep_rows_on_device(layer)
+            elif type(layer) is peft.tuners.lora.Linear:
+                layer.__class__ = _Linear  # with a function of its own, each layer would be compiled apart
+            elif type(layer).__name__ in _PLAIN_NORMS:
+                layer.__class__ = _RMSNorm
 
     def compile_training(self, compiler: Compiler) -> None:
         self.hf.enable_input_require_grads()  # or the first block, whose input needs no gradient, compiles apart
