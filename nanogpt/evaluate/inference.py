@@ -22,7 +22,7 @@ from nanogpt.hub.catalog import is_run
 from nanogpt.hub.pretrained import load_pretrained
 from nanogpt.model.folder import load_model, read_config
 from nanogpt.model.interface import LanguageModel
-from nanogpt.model.spec import context_of
+from nanogpt.model.spec import LARGE, context_of
 from nanogpt.store.checkpoint import Checkpoint
 from nanogpt.store.record import Record
 from nanogpt.store.run import RunFolder
@@ -53,7 +53,7 @@ class Model:
         """With `for_chat`, a model without a template gets the one that a fine-tune would give it."""
         pretrained = load_pretrained(name, home=home)
         pretrained = pretrained.for_task(Chat) if for_chat else pretrained
-        network, _, generation = pretrained.load()
+        network, _, generation = pretrained.load(frozen=pretrained.parameters > LARGE)
         stop = generation.get("eos_token_id")
         stop_ids = pretrained.tokenizer.stop_ids | set([stop] if isinstance(stop, int) else stop or [])
         context = pretrained.max_context

@@ -1,5 +1,7 @@
 """Exports a model as a `transformers` folder that gives the same logits."""
 
+import gc
+import json
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +15,8 @@ from nanogpt.store.run import RunFolder
 
 TOLERANCE = 1e-3  # absolute and relative; rounding in fp32 stays far below it
 MAX_TOKENS = 1024
+# A large model is merged in 16 bits, which rounds its logits by about a hundredth of their spread.
+LARGE_TOLERANCE, LARGE_MAX_TOKENS = 0.1, 32
 
 
 @contextmanager
@@ -38,11 +42,16 @@ def merged(model: Path) -> Iterator[Path]:
 
 
 def _merge(adapter: Path, out: Path) -> None:
-    from nanogpt.model.folder import load_merged
+    from nanogpt.model.folder import load_merged, read_config
 
-    load_merged(adapter).save_pretrained(out, max_shard_size="10000GB")
+    model = load_merged(adapter)
+    model.save_pretrained(out, max_shard_size="10000GB")
+    dtype = str(model.get_input_embeddings().weight.dtype).removeprefix("torch.")
+    del model
+    gc.collect()  # one model in memory at a time
     for name in DESCRIPTION_FILES:
         shutil.copyfile(adapter / name, out / name)
+    (out / "config.json").write_text(json.dumps(read_config(adapter) | {"dtype": dtype}, indent=2))
     shutil.copymode(out / "config.json", out / "model.safetensors")  # safetensors writes for its owner alone
     check_logits(out, original=adapter)
 
@@ -76,16 +85,23 @@ def check_logits(folder: Path, original: Path | None = None) -> None:
         reference = hf.load(folder, "it")
     except UserError as error:
         raise _refusal(f"transformers cannot load it ({str(error).splitlines()[0]})") from None
-    config = reference.config.get_text_config()
-    length = min(getattr(config, "max_position_embeddings", MAX_TOKENS), MAX_TOKENS)
+    config, is_large = reference.config.get_text_config(), hf.is_large(folder)
+    length = min(getattr(config, "max_position_embeddings", MAX_TOKENS), LARGE_MAX_TOKENS if is_large else MAX_TOKENS)
     tokens = torch.randint(config.vocab_size, (1, length), generator=torch.Generator().manual_seed(0))
     prompts = [tokens[:, :end] for end in (1, 4, 16, length)]
     with torch.no_grad():
         expected = torch.cat([reference(prompt, logits_to_keep=1).logits[:, -1] for prompt in prompts])
-        del reference  # one model in memory at a time
+        del reference
+        gc.collect()  # one model in memory at a time
         model = load_model(original or folder).eval()
         actual = torch.cat([model.next_logits(prompt)[0] for prompt in prompts])
-    if not torch.allclose(actual, expected, rtol=TOLERANCE, atol=TOLERANCE):
+        del model
+        gc.collect()
+    if is_large:
+        is_same = bool((actual - expected).std() <= LARGE_TOLERANCE * expected.std())
+    else:
+        is_same = torch.allclose(actual, expected, rtol=TOLERANCE, atol=TOLERANCE)
+    if not is_same:
         raise _refusal(
             f"its logits in transformers differ from nanogpt's by up to {(actual - expected).abs().max():.2g}"
         )

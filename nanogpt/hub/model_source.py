@@ -79,7 +79,7 @@ class ModelSource:
         from nanogpt.model import hf
 
         try:
-            return hf.pretrained_config(source), hf_tokenizer(source)
+            return hf.text_config(hf.pretrained_config(source)), hf_tokenizer(source)
         except UserError as error:
             folder = None
             if not isinstance(error, Unreachable):
@@ -96,7 +96,7 @@ class ModelSource:
             return config, hf_tokenizer(source) if has_own else hf_tokenizer(str(found), base.revision)
 
     def merged(self, adapter: Path) -> Any:
-        """A LoRA run, or someone else's adapter, as one `transformers` model in fp32."""
+        """A LoRA run, or someone else's adapter, as one `transformers` model."""
         if _is_lora_run(adapter):
             return load_merged(adapter)
         from nanogpt.model import hf, lora

@@ -80,9 +80,12 @@ def import_model(config: Config) -> None:
 
 
 def load_model(
-    folder: Path, device: torch.device = _CPU, dtype: torch.dtype = torch.float32, *, offline: bool = False
+    folder: Path, device: torch.device = _CPU, dtype: torch.dtype | None = None, *, offline: bool = False
 ) -> LanguageModel:
-    """The other arguments are for an adapter's frozen base. A whole model is loaded on the CPU, in fp32."""
+    """The other arguments are for an adapter's frozen base. A whole model is loaded on the CPU, in fp32.
+
+    Without a `dtype` it computes in fp32, though a large model's matrices stay in 16 bits.
+    """
     config, adapter = read_config(folder), read_adapter(folder)
     if adapter is None and (ours := _OURS.get(spec_for_config(config))):
         _, config_class, model_class = ours
@@ -90,7 +93,7 @@ def load_model(
     from nanogpt.model import hf
 
     if adapter is None:
-        return hf.HFModel(hf.load(folder))
+        return hf.HFModel(hf.load(folder, dtype=dtype and torch.float32))
     from nanogpt.model import lora
 
     base = hf.load_base(Base.of(folder).locate(folder, offline=offline), config, device, dtype)
@@ -110,5 +113,5 @@ def blank_model(config: Config, adapter: Config | None, device: torch.device, dt
 
 
 def load_merged(folder: Path) -> Any:
-    """An adapter and its base as one `transformers` model, in fp32."""
+    """An adapter and its base as one `transformers` model: in fp32, unless it is large."""
     return cast("LoraModel", load_model(folder)).merge()

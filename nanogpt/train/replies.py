@@ -140,12 +140,13 @@ def answer(asked: Sequence[Questions], watch: Stopwatch) -> bool:
 
 
 def _load(folder: Path, current: Checkpoint) -> LanguageModel:
-    """In fp32, as a chat with it is, unless that would take most of the device's memory."""
+    """In fp32, as a chat with it is, unless that would take most of a GPU's memory."""
     record = current.record
     device = hardware.pick(record.settings.device)
     hardware.set_up(device, record.settings)
     precision = "fp32" if estimates.replies_in_fp32(record.parameters, device.memory) else device.precision
-    return load_model(folder, device.torch, hardware.DTYPES[precision], offline=True).to(device.torch).eval()
+    dtype = hardware.DTYPES[precision] if device.kind == "gpu" else None
+    return load_model(folder, device.torch, dtype, offline=True).to(device.torch).eval()
 
 
 def _distributions(model: LanguageModel, prompts: Sequence[Ids], replies: Sequence[Ids]) -> np.ndarray:
