@@ -66,6 +66,7 @@ class Execution(FrozenModel):
     micro_batch: int = Field(ge=1)
     compile: bool
     compile_failed: bool = Field(False, exclude_if=operator.not_)  # so a later Start tries again
+    checkpoints_activations: bool = Field(False, exclude_if=operator.not_)
     peak_flops: float = Field(gt=0)  # of one device's matrix multiplication, as measured
 
 

@@ -2,6 +2,7 @@
 
 from nanogpt.config.settings import Settings
 from nanogpt.errors import Remedy, UserError, explain
+from nanogpt.model.spec import spec_for
 from nanogpt.store.record import Execution, Record
 from nanogpt.train import estimates, hardware
 
@@ -12,6 +13,8 @@ def choose(record: Record, device: hardware.Device, processes: int) -> Execution
     if old and (old.device, old.processes) == (device.name, processes):
         return old.model_copy(update={"compile": old.compile or old.compile_failed, "compile_failed": False})
     repays = estimates.run_repays_compiling(record, device.kind) and device.backend != "MPS"
+    if device.kind == "cpu" and record.task.is_packed and spec_for(settings).uses_transformers:
+        repays = False  # only an eager step can attend one conversation at a time, which saves more
     compiles = repays if settings.compile is None else settings.compile
     return best_for(settings, record.parameters, device, processes, compile=compiles)
 
@@ -30,6 +33,7 @@ def best_for(
         dtype=dtype,
         micro_batch=estimates.largest_divisor(share, most),
         compile=compile,
+        checkpoints_activations=estimates.needs_checkpointing(settings, parameters, device.kind, device.memory),
         peak_flops=hardware.matmul_peak(device, dtype),
     )
 
@@ -42,12 +46,16 @@ def without_compiling(execution: Execution) -> Execution:
 def describe(execution: Execution) -> str:
     devices = execution.device if execution.processes == 1 else f"{execution.processes} × {execution.device}"
     how = "compiled" if execution.compile else "eager"
+    how += ", with activation checkpointing" * execution.checkpoints_activations
     return f"{devices}, {execution.dtype}, micro-batch {execution.micro_batch}, {how}"
 
 
 def fall_back(execution: Execution, error: Exception, *, compiling: bool) -> tuple[Execution, str] | None:
     """A way around `error` that keeps the tokens and the rates, and what to tell the user."""
     if hardware.is_out_of_memory(error):
+        if execution.micro_batch == execution.processes == 1 and not execution.checkpoints_activations:
+            notice = "Out of memory, so activations are now computed twice and not kept. The results are unchanged."
+            return execution.model_copy(update={"checkpoints_activations": True}), notice
         if execution.micro_batch == 1 or execution.processes > 1:
             raise UserError(
                 f"Out of memory with {execution.micro_batch} sequences at once. The last checkpoint is safe.",

@@ -46,6 +46,8 @@ class Trainer:
         self.scaler = torch.GradScaler(device.type, enabled=execution.dtype == "fp16")
         if execution.compile:
             model.compile_training(compiler(device, settings.compile_mode))
+        if execution.checkpoints_activations:
+            model.checkpoint_activations()
         self.ddp = _data_parallel(model) if world.size > 1 else None
 
     def step(self, batch: Batch, step: int, lr_scale: float) -> Tensor:
