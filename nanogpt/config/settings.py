@@ -90,6 +90,9 @@ class Settings(BaseModel):
     )
     open_ended: bool | None = setting(None, "Train with no last step, at a constant rate, and average the weights.")
     batch_size: int = setting(8, "Sequences in one step, summed over all processes.", ge=1, le=2**20)
+    computed_share: float = setting(
+        1.0, "Share of a step's tokens left without padding and shared prefixes. Measured, for estimates.", gt=0, le=1
+    )
 
     # Optimizer
     optimizer: Literal["muon", "adamuon", "adamw"] = setting("muon", "`muon`, `adamuon` or `adamw`, for the blocks.")

@@ -175,8 +175,8 @@ class ChatStats:
         """In tokens, up to one more than `_MEASURED_TOKENS`. One that is not trained on has none."""
         return [_MEASURED_TOKENS + 1 if is_cut else len(each.ids) if each else 0 for each, is_cut in self._fitted]
 
-    def fit(self, context: int, replay: Replay) -> tuple[int, list[str]]:
-        """The rows in an epoch, and a notice of the conversations that are too long."""
+    def fit(self, context: int, replay: Replay) -> tuple[int, Tokens, list[str]]:
+        """The number of rows in an epoch, some of those rows, and a notice of the conversations that are too long."""
         row = context + 1
         whole = {n: each for n, (each, cut) in enumerate(self._fitted) if each and not cut and len(each.ids) <= row}
         fitter = Fitter(self.template, row, seen=len(whole))
@@ -192,7 +192,7 @@ class ChatStats:
             )
         which = "conversations" if fitter.seen == self.total else f"conversations sampled from about {self.total:,}"
         rows = pack(replay.mixed_into(shuffled(kept, 0), 0), row)
-        return round(len(rows) * self.total / fitter.seen), list(fitter.notices(which))
+        return round(len(rows) * self.total / fitter.seen), rows, list(fitter.notices(which))
 
 
 class ValidationRows(NamedTuple):

@@ -63,7 +63,7 @@ class DoesNotFit(UserError):
 def check_memory(s: Settings, parameters: int, machine: Machine) -> None:
     """Refuse, before anything is allocated, what cannot fit even one sequence at a time."""
     needs = {
-        "on the device": (estimates.training_bytes(s, parameters, machine.kind), machine.memory),
+        "on the device": (estimates.training_bytes(s, parameters, machine.kind, checkpointing=True), machine.memory),
         "on this machine, to save it": (8 * estimates.trained_parameters(s, parameters), machine.host_memory),
     }
     for where, (needed, available) in needs.items():
@@ -110,14 +110,16 @@ class Estimate:
         saving = estimates.save_seconds(settings, parameters)
         restoring = estimates.restore_seconds(settings, parameters, kind)
         is_timed = steps == _steps_in_budget(settings, parameters, kind)
-        in_steps = steps * estimates.step_seconds(settings, parameters, kind)
+        compiles = settings.compile is not False and estimates.repays_compiling(settings, parameters, kind, steps, None)
+        in_steps = steps * estimates.step_seconds(settings, parameters, kind, compiled=compiles)
         seconds = (settings.budget or FREE_SECONDS) if is_timed else in_steps
         chunks = math.ceil(seconds / CHUNK_SECONDS)
         if not is_timed:
-            compiles = estimates.repays_compiling(settings, parameters, kind, steps, None)
             seconds += compiles * estimates.OVERHEADS[kind].compile_seconds + chunks * (restoring + saving)
         tokens, checkpoint = steps * settings.tokens_per_step, estimates.checkpoint_bytes(settings, parameters)
         fitting = estimates.max_micro_batch(settings, parameters, kind, machine.memory, settings.batch_size)
+        checkpointing = estimates.needs_checkpointing(settings, parameters, kind, machine.memory)
+        sequences = settings.micro_batch or fitting
         return cls(
             preset=settings.preset,
             device=kind,
@@ -131,7 +133,7 @@ class Estimate:
             open_ended=bool(settings.open_ended),
             lora_rank=settings.lora_rank,
             trained_parameters=estimates.trained_parameters(settings, parameters),
-            memory_bytes=estimates.training_bytes(settings, parameters, kind, settings.micro_batch or fitting),
+            memory_bytes=estimates.training_bytes(settings, parameters, kind, sequences, checkpointing=checkpointing),
             checkpoint_bytes=checkpoint,
             restore_seconds=restoring,
             save_seconds=saving,

@@ -18,7 +18,7 @@ from nanogpt.data.source import Source
 from nanogpt.data.tasks.task import Measure, Survey
 from nanogpt.data.tokenizer import GPT2_SIZE
 from nanogpt.errors import Remedy, UserError
-from nanogpt.model.spec import spec_for
+from nanogpt.model.spec import is_plain_attention, spec_for
 from nanogpt.plan import shape
 from nanogpt.plan.estimate import MANY_PASSES, Estimate, Machine, check_memory, total_steps
 from nanogpt.train import estimates
@@ -81,6 +81,7 @@ def plan(overrides: Overrides, machine: Machine, base: "Pretrained | None" = Non
     # 4. The batch, and 5. the length.
     if measure and measure.examples:
         s = decide(sizing.batch_of_examples(s))
+        s = decide(_layout(s, base, measure))
         s = decide(sizing.epochs_of_examples(s, epochs_to_learn(measure.examples, measure.has_labels)))
     elif measure:
         s = decide(sizing.batch_of_text(s))
@@ -118,6 +119,15 @@ def _replay(s: Settings, base: "Pretrained | None", data: Survey | None) -> Deci
     if not (can_replay and data) or data.bar_to_replay:
         return {}
     return {"replay": SMALL_SHEET_REPLAY_SHARE if data.is_small_sheet else REPLAY_SHARE}
+
+
+def _layout(s: Settings, base: "Pretrained | None", measure: Measure) -> Decided:
+    """See model/layout.py. With a row for each conversation the shapes keep changing, so nothing can be compiled."""
+    if not (base and base.spec.is_foreign):
+        return {}
+    if not is_plain_attention(base.config):
+        return {"compile": False}
+    return {"computed_share": measure.computed_share(s.context, s.batch_size)}
 
 
 def _vocabulary(s: Settings, measure: Measure) -> Decided:

@@ -71,7 +71,7 @@ def with_additions(run: RunFolder, current: Checkpoint, files: Sequence[Path], n
     )
     spared = spans if held_out else ()
     arrays, bytes_per_token = task.validation(validation_text(corpus, data.validation, spans))
-    packed_rows, _ = ChatStats(DatasetStats(corpus, settings.seed), spared, task.template).fit(
+    packed_rows, *_ = ChatStats(DatasetStats(corpus, settings.seed), spared, task.template).fit(
         settings.context, task.replay
     )
     data = Data(

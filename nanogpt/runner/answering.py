@@ -105,7 +105,9 @@ class Answering(ExitStack):
 
     def _loading(self, asked: Sequence[Questions]) -> float:
         models = len({questions.speaker.folder for questions in asked})
-        return estimates.STARTUP_SECONDS + models * 4 * self.asker.record.parameters / estimates.DISK_BYTES_PER_SECOND
+        record = self.asker.record
+        rate = estimates.HOST_TO_GPU_BYTES_PER_SECOND if record.settings.lora_rank else estimates.DISK_BYTES_PER_SECOND
+        return estimates.STARTUP_SECONDS + models * 4 * record.parameters / rate
 
     def _batch_seconds(self, asked: Sequence[Questions]) -> list[float]:
         """Of each that is still to be answered."""

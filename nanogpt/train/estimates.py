@@ -13,10 +13,14 @@ from nanogpt.store.record import Record
 ZEROGPU_BYTES_PER_SECOND, ZEROGPU_FLOPS, ZEROGPU_MEMORY = 0.85 * 0.8e12, 0.7 * 240e12, 48 * 10**9
 CPU_FLOPS = 1e11
 DISK_BYTES_PER_SECOND = 200e6
+HOST_TO_GPU_BYTES_PER_SECOND = 2e9  # from pageable memory, a tensor at a time
 STARTUP_SECONDS = 2.0  # of a chunk, before it has read any weights
 CHUNK_SECONDS = 60  # of steps, unless the user sets their number
 _SPARE_SECONDS = 1.0  # for a chunk's reply, and for the scheduler's rounding of a booking
 _EAGER_LAYER_SECONDS = 0.001  # for Python to launch one layer's kernels
+# Likewise for a layer of `transformers` in training, forward and backward. `make test-cuda` measures them.
+_HOST_LAYER_SECONDS = {True: 0.002, False: 0.004}  # by whether it is compiled
+_EAGER_TRAFFIC, _ADAPTER_TRAFFIC = 2, 1.7  # times that of a compiled layer of `transformers` that is trained whole
 _CPU_BYTES_PER_SECOND = 1e10
 _CPU_ACTIVATION_BYTES = 2**29
 _CPU_TOKENS = 2048  # larger micro-batches fall out of the cache
@@ -64,55 +68,82 @@ def step_flops(s: Settings, parameters: int) -> float:
     only_indexed = 0 if spec.uses_transformers else s.vocab_size * s.width + _table_parameters(s)
     matmuls = 6 * (trained_parameters(s, parameters) - only_indexed) + (4 * parameters if s.lora_rank else 0)
     attention = (12 * s.depth + 2 * spec.has_memory) * s.width * s.context
-    return s.tokens_per_step * (matmuls + attention)
+    return s.tokens_per_step * (s.computed_share * matmuls + attention)
 
 
-def roofline_seconds(s: Settings, parameters: int) -> float:
+def roofline_seconds(s: Settings, parameters: int, *, compiled: bool = True) -> float:
     """A step on ZeroGPU's card, if its kernels are large enough to hide their launches."""
     spec = spec_for(s)
-    per_token = spec.traffic_per_width * s.depth * s.width + spec.traffic_per_logit * s.vocab_size
+    in_layers = spec.traffic_per_width * s.depth * s.width * (1.0 if compiled else _EAGER_TRAFFIC)
+    if s.lora_rank:  # an adapter reads each layer's input and output again, in both passes
+        in_layers *= _ADAPTER_TRAFFIC * (4 + s.mlp_width / s.width) / 8
+    per_token = s.computed_share * (in_layers + spec.traffic_per_logit * s.vocab_size)
     if spec.has_memory:
         per_token += (30 + 60 * bool(s.ngram_rows)) * s.width + 4 * s.context
     traffic = s.tokens_per_step * per_token + 100 * (trained_parameters(s, parameters) - _table_parameters(s))
     return step_flops(s, parameters) / ZEROGPU_FLOPS + traffic / ZEROGPU_BYTES_PER_SECOND
 
 
-def step_seconds(s: Settings, parameters: int, kind: DeviceKind) -> float:
+def host_seconds(s: Settings, parameters: int, *, compiled: bool = True) -> float:
+    """For the CPU to launch a step's kernels on ZeroGPU's card. A small model waits for that."""
+    if not spec_for(s).is_foreign:
+        return OVERHEADS["gpu"].shortest_step
+    micro_batch = s.micro_batch or max_micro_batch(s, parameters, "gpu", ZEROGPU_MEMORY, s.batch_size)
+    return s.batch_size // micro_batch * s.depth * _HOST_LAYER_SECONDS[compiled]
+
+
+def step_seconds(s: Settings, parameters: int, kind: DeviceKind, *, compiled: bool = True) -> float:
+    overheads = OVERHEADS[kind]
+    if kind == "gpu" and spec_for(s).is_foreign:
+        return max(each(s, parameters, compiled=compiled) for each in (host_seconds, roofline_seconds))
     seconds = step_flops(s, parameters) / CPU_FLOPS if kind == "cpu" else roofline_seconds(s, parameters)
-    return max(OVERHEADS[kind].shortest_step, seconds)
+    return max(overheads.shortest_step, seconds) / (1 if compiled else 1 - overheads.compile_saving)
 
 
-def training_bytes(s: Settings, parameters: int, kind: DeviceKind, sequences: int = 1) -> int:
+def training_bytes(
+    s: Settings, parameters: int, kind: DeviceKind, sequences: int = 1, *, checkpointing: bool = False
+) -> int:
     """What a step needs: 20 bytes a trained parameter (weights, gradients, two moments, and working copies), any
     average or frozen base, the activations of `sequences` at once, and the batch's tokens."""
     weights = (24 if s.open_ended else 20) * trained_parameters(s, parameters) - 12 * _table_parameters(s)
-    activations = _activation_bytes(s) * s.context * sequences
-    return weights + _frozen_bytes(s, parameters, kind) + activations + 24 * s.tokens_per_step
+    per_token = _activation_bytes(s, kind)
+    if checkpointing:  # each block's input, and the activations of one
+        per_token = 4 * s.depth * s.width + _activation_bytes(s.model_copy(update={"depth": 1}), kind)
+    return weights + _frozen_bytes(s, parameters, kind) + per_token * s.context * sequences + 24 * s.tokens_per_step
+
+
+def needs_checkpointing(s: Settings, parameters: int, kind: DeviceKind, memory: int) -> bool:
+    """It costs a second forward pass, so it is only for a model that cannot hold one sequence without it."""
+    return training_bytes(s, parameters, kind) > memory
 
 
 def max_micro_batch(s: Settings, parameters: int, kind: DeviceKind, memory: int, share: int) -> int:
     """The largest divisor of `share`, one rank's part of the batch, whose activations fit in half of the `memory`
     that any frozen base leaves."""
-    tokens = (memory - _frozen_bytes(s, parameters, kind)) // 2 // _activation_bytes(s)
-    if kind == "cpu":
-        tokens = min(_CPU_TOKENS, _CPU_ACTIVATION_BYTES // _activation_bytes(s))
-    return largest_divisor(share, at_most=tokens // s.context)
+    room = (memory - _frozen_bytes(s, parameters, kind)) // 2
+    if kind == "cpu" and not s.lora_rank:  # an adapter's base outgrows the cache anyway, and its rows share a prefix
+        room = _CPU_ACTIVATION_BYTES
+    tokens = room // _activation_bytes(s, kind)
+    return largest_divisor(share, at_most=(min(tokens, _CPU_TOKENS) if kind == "cpu" else tokens) // s.context)
 
 
 def largest_divisor(number: int, at_most: int) -> int:
     return next(size for size in range(max(1, min(number, at_most)), 0, -1) if number % size == 0)
 
 
-def _activation_bytes(s: Settings) -> int:
+def _activation_bytes(s: Settings, kind: DeviceKind) -> int:
     """Of one token in a micro-batch."""
-    spec = spec_for(s)
+    spec, size = spec_for(s), 10 if s.lora_rank and _is_half(s, kind) else 16
     memory = 32 * s.width + 8 * s.context if spec.has_memory else 0
-    return 16 * s.depth * (4 * s.width + s.mlp_width) + spec.memory_per_logit * s.vocab_size + memory
+    return size * s.depth * (4 * s.width + s.mlp_width) + spec.memory_per_logit * s.vocab_size + memory
+
+
+def _is_half(s: Settings, kind: DeviceKind) -> bool:
+    return s.dtype in ("bf16", "fp16") or (s.dtype == "auto" and kind == "gpu")
 
 
 def _frozen_bytes(s: Settings, parameters: int, kind: DeviceKind) -> int:
-    is_half = s.dtype in ("bf16", "fp16") or (s.dtype == "auto" and kind == "gpu")
-    return (2 if is_half else 4) * parameters if s.lora_rank else 0
+    return (2 if _is_half(s, kind) else 4) * parameters if s.lora_rank else 0
 
 
 def checkpoint_bytes(s: Settings, parameters: int) -> int:
@@ -125,8 +156,8 @@ def save_seconds(s: Settings, parameters: int) -> float:
 
 
 def base_seconds(s: Settings, parameters: int, kind: DeviceKind) -> float:
-    """To read a frozen base, which every chunk does before its first step."""
-    return _frozen_bytes(s, parameters, kind) / DISK_BYTES_PER_SECOND
+    """To load a frozen base, which every job does first. Its files have been read into the host's memory by then."""
+    return _frozen_bytes(s, parameters, kind) / HOST_TO_GPU_BYTES_PER_SECOND
 
 
 def restore_seconds(s: Settings, parameters: int, kind: DeviceKind) -> float:
@@ -165,9 +196,8 @@ def closing_margin(record: Record, step_seconds: float) -> float:
 
 def repays_compiling(s: Settings, parameters: int, kind: DeviceKind, steps: int, seconds: float | None) -> bool:
     """Over that many `seconds`, or else that many `steps`."""
-    overheads = OVERHEADS[kind]
-    eager_step = step_seconds(s, parameters, kind) / (1 - overheads.compile_saving)
-    return (seconds or steps * eager_step) * overheads.compile_saving > overheads.compile_seconds
+    compiled, eager = (step_seconds(s, parameters, kind, compiled=each) for each in (True, False))
+    return (seconds or steps * eager) * (1 - compiled / eager) > OVERHEADS[kind].compile_seconds
 
 
 def run_repays_compiling(record: Record, kind: DeviceKind) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 from nanogpt.config.settings import Settings
 from nanogpt.data.answers import Example, labels_of, other_habit
 from nanogpt.data.chat.packing import Fitter, pack
+from nanogpt.data.chat.prefix_tree import PrefixTree
 from nanogpt.data.chat.prompts import (
     TURN_TOKENS,
     shared_system_prompt,
@@ -32,6 +33,7 @@ from nanogpt.data.tokenizer import Tokenizer, Tokens
 from nanogpt.errors import Notify, Problem, Remedy, UserError
 
 _SHOWN_CHARACTERS = 300  # of a sample's question
+_ROWS_FOR_SHARE = 128
 SMALL_SHEET = 100  # conversations
 
 
@@ -74,15 +76,22 @@ class ChatSurvey(Survey):
         chat = ChatStats(self.stats, self.held_out, ChatTemplate(with_system_prompt(tokenizer, prompt)))
 
         @functools.cache
-        def tokens(context: int) -> int:
-            rows, notices = chat.fit(context, Replay(chat.template, settings.replay, context + 1))
+        def fit(context: int) -> tuple[int, Tokens]:
+            count, rows, notices = chat.fit(context, Replay(chat.template, settings.replay, context + 1))
             for notice in notices:
                 self.notify(notice)
-            return rows * (context + 1)
+            return count, rows
 
-        return Measure(
-            name, tokenizer, tokens, tokens, chat.total, chat.lengths(), prompt, bool(labels_of(self._examples))
-        )
+        def tokens(context: int) -> int:
+            return fit(context)[0] * (context + 1)
+
+        def computed_share(context: int, batch_size: int) -> float:
+            rows = fit(context)[1][:_ROWS_FOR_SHARE]
+            nodes = sum(len(PrefixTree.of(rows[n : n + batch_size]).places) for n in range(0, len(rows), batch_size))
+            return max(0.01, round(nodes / (len(rows) * context), 2))
+
+        has_labels = bool(labels_of(self._examples))
+        return Measure(name, tokenizer, tokens, tokens, chat.total, chat.lengths(), prompt, has_labels, computed_share)
 
     def _shared_system_prompt(self) -> str | None:
         pieces = self.stats.corpus.pieces() if self.stats.corpus.copy else self.stats.pieces

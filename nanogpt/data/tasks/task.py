@@ -46,6 +46,7 @@ class Measure:
     lengths: Sequence[int] = ()  # of some of the examples, in tokens
     system_prompt: str | None = None
     has_labels: bool = False  # for answers
+    computed_share: Callable[[int, int], float] = lambda context, batch_size: 1.0  # of a step's tokens
 
 
 @dataclass(frozen=True)
