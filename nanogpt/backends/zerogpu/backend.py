@@ -28,7 +28,9 @@ from nanogpt.backends.zerogpu.quota import (
 from nanogpt.backends.zerogpu.unpatch import prepare_fork, prepare_worker
 from nanogpt.errors import Notify
 from nanogpt.io.hub_client import hub
+from nanogpt.model.adapter import Base
 from nanogpt.plan.estimate import FREE_SECONDS, Cost, Machine
+from nanogpt.store import checkpoint
 from nanogpt.store.live import Report
 from nanogpt.store.record import Record
 from nanogpt.train import container
@@ -97,6 +99,9 @@ class _Session(Session):
         raise EndOfStart(self.quota.used_up())
 
     def run(self, job: Job, booked: Booking) -> Generator[Event, None, Report | None]:
+        if (current := checkpoint.latest(job.run)) and current.record.settings.lora_rank:
+            yield Waiting("Reading the base model")
+            read_base(current)
         yield Waiting("Waiting for a GPU")
         if self.controls.hand_over_at is not None and time.monotonic() >= self.controls.hand_over_at:
             yield HandOver()
@@ -129,6 +134,18 @@ class _Session(Session):
             yield HandOver()
         if error.action is Action.RETRY:
             yield from back_off(job.run, error.reason, self.quota.retries - 1, self.notify)
+
+
+def read_base(current: checkpoint.Checkpoint) -> None:
+    """Has the system hold a frozen base's files in memory, so that a job copies them to the GPU and reads no disk.
+
+    Unlike a model that this process would hold, that is never stale, and gives way when memory is short.
+    """
+    buffer = bytearray(2**24)
+    for path in Base.of(current.folder).locate(current.folder, offline=True).glob("*.safetensors"):
+        with path.open("rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass
 
 
 def _explain_death(report: Report, error: SchedulerError, booked: Booking, held: float) -> Report:
