@@ -158,6 +158,8 @@ class GPT2(Architecture):
 def add_gemma_settings(writer: gguf.GGUFWriter, config: Config, window: int, local_rope_base: float) -> None:
     writer.add_sliding_window(window)
     writer.add_rope_freq_base_swa(local_rope_base)
-    writer.add_float32("gemma3.rope.local.freq_base", local_rope_base)  # Ollama's name for it
+    # Ollama's name for it, unless it is Ollama's default. From 0.30, a file with this key is given Gemma's template.
+    if local_rope_base != 10_000:
+        writer.add_float32("gemma3.rope.local.freq_base", local_rope_base)
     if cap := config.get("final_logit_softcapping"):
         writer.add_final_logit_softcapping(cap)
