@@ -16,6 +16,7 @@ from nanogpt.errors import UserError, require
 from nanogpt.export.folder import export_folder, merged
 from nanogpt.export.gguf import export_gguf
 from nanogpt.hub import mirror
+from nanogpt.hub.publishing import Publication
 from nanogpt.io.terminal import say
 from nanogpt.runner.manage import fork
 from nanogpt.store import checkpoint, corrections, lock, scores
@@ -232,6 +233,15 @@ class Run(RunHandle):
                 return export_folder(folder, out)
             with merged(folder) as whole:
                 return export_gguf(whole, out, self.name, quantize=quantize)
+
+    def publish(self, repo: str, *, confirm: Callable[[dict[str, str]], bool], private: bool = False) -> str | None:
+        """Make or update a repo for using the model. Returns its line for Ollama, or with no GGUF its name.
+
+        `confirm` gets what will be published, and who can see it. It returns whether to go on.
+        """
+        with self._snapshot() as newest:
+            planned = Publication.plan(self.files, newest, repo, private=private)
+            return planned.carry_out() if confirm(planned.facts()) else None
 
     def fork(self, name: str) -> "Run":
         """A new run that goes on from this one's checkpoint, optimizer and place in the data. It has no Hub repo."""

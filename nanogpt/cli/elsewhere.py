@@ -1,16 +1,14 @@
 """`launch` and `notebook`: a run on a GPU elsewhere."""
 
-import sys
 from pathlib import Path
 from typing import Annotated
 
-import typer
 from typer import Argument, Option
 
 import nanogpt
 from nanogpt.cli import options as o
 from nanogpt.errors import UserError
-from nanogpt.io.terminal import say, show, suggest
+from nanogpt.io.terminal import say, suggest
 
 
 def launch(
@@ -20,11 +18,7 @@ def launch(
     yes: Annotated[bool, Option("--yes", help="Start without asking.")] = False,
 ) -> None:
     """Go on with a run on Hugging Face Jobs. It shows the most that this can cost, and asks first."""
-
-    def confirm(facts: dict[str, str]) -> bool:
-        show(facts)
-        return yes or (sys.stdin.isatty() and typer.confirm("Start this job?", err=True))
-
+    confirm = o.confirming("Start this job?", yes=yes)
     address = nanogpt.Run(name).launch(budget, confirm=confirm, **{"hardware": hardware} if hardware else {})
     if address is None:
         raise UserError("No job was started. To start it without being asked, add --yes.")

@@ -23,7 +23,7 @@ app = typer.Typer(
 _COMMANDS: dict[str, tuple[Callable[..., None], ...]] = {
     "Train": (train.train, space.serve, train.plan, train.status),
     "Runs": (runs.list_runs, runs.compare, runs.fork, runs.delete),
-    "Use a model": (evaluate.evaluate, models.sample, models.chat, models.export),
+    "Use a model": (evaluate.evaluate, models.sample, models.chat, models.export, models.publish),
     "An assistant": (assistant.report, assistant.predict),
     "Data": (data.data, data.prepare),
     "This machine": (machine.hardware, machine.doctor, machine.bench),

@@ -1,4 +1,4 @@
-"""`sample`, `chat` and `export`."""
+"""`sample`, `chat`, `export` and `publish`."""
 
 import json
 import shlex
@@ -106,6 +106,19 @@ def export(
         suggest({"try it": command_to_try(str(written), written)})
         if current := checkpoint.latest(run.files):
             say(f"To load it with transformers: {pipeline_line(current.record, json.dumps(str(written))).strip()}")
+
+
+def publish(
+    name: o.RunName,
+    repo: Annotated[str, Argument(metavar="OWNER/NAME")],
+    private: Annotated[bool, Option("--private", help="Make a new repo private.")] = False,
+    yes: Annotated[bool, Option("--yes", help="Publish without asking.")] = False,
+) -> None:
+    """Make a repo for using the model: its weights, GGUF for Ollama, and a card. It asks first."""
+    line = nanogpt.Run(name).publish(repo, private=private, confirm=o.confirming("Publish it?", yes=yes))
+    if line is None:
+        raise UserError("Nothing was published. To publish without being asked, add --yes.")
+    say(f"It is published:\n{line}")
 
 
 def command_to_try(name: str, folder: Path) -> str:

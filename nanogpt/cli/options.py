@@ -1,10 +1,15 @@
 """Arguments that several commands share."""
 
 import shlex
+import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
+import typer
 from typer import Argument, Option
+
+from nanogpt.io.terminal import show
 
 RunName = Annotated[str, Argument(metavar="RUN", help="The run's name.")]
 ModelName = Annotated[str, Argument(metavar="MODEL", help="A run, a folder or a Hub model.")]
@@ -49,3 +54,13 @@ def train_command(config: Path | None, pairs: list[str] | None, **flags: Any) ->
     given = [("config", config), *flags.items(), *(("set", pair) for pair in pairs or ())]
     words = [f"--{key.replace('_', '-')} {shlex.quote(str(value))}" for key, value in given if value is not None]
     return " ".join(["nanogpt train NAME", *words])
+
+
+def confirming(question: str, *, yes: bool) -> Callable[[dict[str, str]], bool]:
+    """It shows the facts and asks. With nobody to ask, the answer is no."""
+
+    def confirm(facts: dict[str, str]) -> bool:
+        show(facts)
+        return yes or (sys.stdin.isatty() and typer.confirm(question, err=True))
+
+    return confirm

@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -55,9 +56,12 @@ def write(folder: Path, name: str, record: Record, published: Record | None = No
     frozen = Base.of(folder) if read_adapter(folder) else None
     defaults = {} if published and front_matter else _metadata(record, frozen)
     tasks, figures = scores.read(folder, record), (found := report.read(folder, record)) and found.figures()
-    parts = _parts(name, record, history.samples, tasks, figures, frozen)
+    # PEFT would load this model's multimodal wrapper, in which the adapter's layers have other names.
+    is_unwrapped = json.loads((folder / "config.json").read_bytes())["model_type"] == "gemma4_text"
+    parts_of = partial(_parts, name, frozen=frozen, is_unwrapped=is_unwrapped)
+    parts = parts_of(record, history.samples, tasks, figures)
     if published and text.strip():
-        text = merge_text(text, _parts(name, published, *_published(folder, published, history), frozen), parts)
+        text = merge_text(text, parts_of(published, *_published(folder, published, history)), parts)
     else:
         text = "\n" + render(parts)
     files = {
@@ -105,13 +109,20 @@ def _metadata(record: Record, frozen: Base | None) -> dict[str, Any]:
 
 
 def _parts(
-    name: str, record: Record, samples: Samples, tasks: Scores, replies: Figures | None, frozen: Base | None
+    name: str,
+    record: Record,
+    samples: Samples,
+    tasks: Scores,
+    replies: Figures | None,
+    *,
+    frozen: Base | None,
+    is_unwrapped: bool,
 ) -> Parts:
     """A card on the Hub is matched against these texts, so a part whose wording changes here counts as edited."""
     settings, source = record.settings, record.data.train
     base = settings.init_from
     figures = {
-        **_base_figures(record, frozen),
+        **base_figures(record, frozen),
         "Parameters": units.count(record.parameters),
         "Steps": f"{record.step:,}" + ("" if record.phase.end is None else f" of {record.phase.end:,}"),
         "Tokens seen": units.count(record.tokens),
@@ -122,7 +133,7 @@ def _parts(
     if record.phase.is_averaged and record.step > record.phase.start:
         figures["Weights"] = "averaged over the latest steps"
     if record.execution:
-        figures["Device"] = f"{record.execution.processes} × {_code(record.execution.device)}"
+        figures["Device"] = f"{record.execution.processes} × {code(record.execution.device)}"
     if record.val_loss is not None:
         if record.data.trained_rows:
             figures["Validated on"] = "rows that it was trained on"
@@ -132,31 +143,31 @@ def _parts(
     shown = settings.model_dump(exclude_none=True, exclude_unset=True, exclude=paths)
     does = "answers in a chat" if record.task.takes_messages else "continues text"
     return {
-        "title": f"# {_code(name)}",
+        "title": f"# {code(name)}",
         "summary": f"A causal language model {'fine-tuned' if base else 'trained from scratch'} with nanogpt on "
-        f"{_credit(source)}. It {does}; it was not taught to be truthful or safe.",
+        f"{credit(source)}. It {does}; it was not taught to be truthful or safe.",
         "table": "| | |\n| --- | --- |",
         **{ROW + key: f"| {key} | {value} |" for key, value in figures.items()},
         "chart": "![Training and validation loss by step](loss.svg)",
-        **_report_parts(replies),
+        **report_parts(replies),
         **_score_parts(tasks),
         "load heading": "## Load it",
         "needs": spec_for(settings).transformers_note,
-        "load": _block(_loading_lines(name, record, frozen) + generating_lines(record), "python"),
+        "load": block(_loading_lines(name, record, frozen, is_unwrapped) + generating_lines(record), "python"),
         "load note": _load_note(name, record, frozen),
         **({"system prompt": _SYSTEM_PROMPT_NOTE} if settings.system_prompt else {}),
         **_stage_parts(name, record),
         "resume heading": "## Resume it",
-        "resume": _block(f"nanogpt train {name}" + (f" --hub {settings.hub}" if settings.hub else ""), "sh"),
+        "resume": block(f"nanogpt train {name}" + (f" --hub {settings.hub}" if settings.hub else ""), "sh"),
         **({"more": "It has finished. Add `--more 5m` to train it further."} if record.finished else {}),
         **({"samples heading": "## Samples"} if samples else {}),
-        **{f"sample {step}": f"Step {step:,}:\n\n{_block(text, 'text')}" for step, text in samples},
+        **{f"sample {step}": f"Step {step:,}:\n\n{block(text, 'text')}" for step, text in samples},
         "settings heading": "## Settings",
-        "settings": _block(json.dumps(shown, indent=2), "json"),
+        "settings": block(json.dumps(shown, indent=2), "json"),
     }
 
 
-def _report_parts(figures: Figures | None) -> Parts:
+def report_parts(figures: Figures | None) -> Parts:
     if figures is None:
         return {}
     lines = ["| | Questions | This model | The model before it | The base model |", "| --- " * 5 + "|"]
@@ -172,7 +183,7 @@ def _score_parts(tasks: Scores) -> Parts:
         return {}
     header, *rows = scores.rows(tasks)
     table = "\n".join(f"| {' | '.join(cells)} |" for cells in (header, ["---"] * len(header), *rows))
-    sources = ", ".join(_code(score.source) for score in tasks.values())
+    sources = ", ".join(code(score.source) for score in tasks.values())
     note = f"{scores.HOW_TO_READ} Zero-shot, with lm-eval's prompts, on items from {sources}."
     return {"scores heading": "## Scores", "scores": table, "scores note": note}
 
@@ -188,22 +199,22 @@ def _stage_parts(name: str, record: Record) -> Parts:
     return {"stages": "\n".join(["The models that were finished before it trained more:", "", *lines])} if lines else {}
 
 
-def _base_figures(record: Record, frozen: Base | None) -> dict[str, str]:
+def base_figures(record: Record, frozen: Base | None) -> dict[str, str]:
     base = record.settings.init_from
     if not base:
         return {}
-    shown = "a private model" if base == PRIVATE else _code(base if re.fullmatch(REPO_ID, base) else Path(base).name)
+    shown = "a private model" if base == PRIVATE else code(base if re.fullmatch(REPO_ID, base) else Path(base).name)
     figures = {"Base model": f"{shown} at `{frozen.revision[:7]}`" if frozen and not frozen.is_kept else shown}
-    figures["Base model's licence"] = _code(record.base_licence) if record.base_licence else "see that model"
+    figures["Base model's licence"] = code(record.base_licence) if record.base_licence else "see that model"
     return figures | ({"Adapter": f"LoRA of rank {record.settings.lora_rank}"} if frozen else {})
 
 
-def _loading_lines(name: str, record: Record, frozen: Base | None) -> str:
+def _loading_lines(name: str, record: Record, frozen: Base | None, is_unwrapped: bool) -> str:
     """Python that makes the pipeline `generate`."""
     repo = json.dumps(record.settings.hub or f"{name}/{checkpoint.name_of(0)}")  # as a download of the run unzips
     if frozen is None:
         return f"from transformers import pipeline\n\n{pipeline_line(record, repo)}"
-    if frozen.is_kept or record.base_digest:
+    if frozen.is_kept or record.base_digest or is_unwrapped:
         return f"""import nanogpt
 from transformers import pipeline
 
@@ -251,12 +262,12 @@ def _load_note(name: str, record: Record, frozen: Base | None) -> str:
     return f"This is only the adapter; PEFT fetches the base. `nanogpt export {name} FOLDER` merges the two."
 
 
-def _credit(source: Source) -> str:
+def credit(source: Source) -> str:
     if source.hub:
-        return _code(source.name) + (f" (licence: {_code(source.hub.licence)})" if source.hub.licence else "")
+        return code(source.name) + (f" (licence: {code(source.hub.licence)})" if source.hub.licence else "")
     if source.name == PRIVATE:
         return "private data"
-    return "Python's documentation (licence: PSF-2.0)" if source.is_sample else _code(Path(source.name).name)
+    return "Python's documentation (licence: PSF-2.0)" if source.is_sample else code(Path(source.name).name)
 
 
 def _fence(text: str, shortest: int) -> str:
@@ -264,10 +275,10 @@ def _fence(text: str, shortest: int) -> str:
     return "`" * max([shortest, *(len(run) + 1 for run in re.findall("`+", text))])
 
 
-def _code(text: str) -> str:
+def code(text: str) -> str:
     fence, pad = _fence(text, 1), " " if "`" in text else ""
     return f"{fence}{pad}{' '.join(text.split())}{pad}{fence}"
 
 
-def _block(text: str, language: str) -> str:
+def block(text: str, language: str) -> str:
     return f"{_fence(text, 3)}{language}\n{text}\n{_fence(text, 3)}"

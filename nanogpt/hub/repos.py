@@ -46,13 +46,12 @@ class Repo:
         return cls(id, kind, info.sha, files, bool(info.private), modified)
 
     @classmethod
-    def create(cls, id: str, kind: Kind = "model") -> Self:
-        """It is private."""
+    def create(cls, id: str, kind: Kind = "model", *, private: bool = True) -> Self:
         try:
             if get_token() is None:
                 raise UserError("There is no token.")
             with hub_errors(id):
-                hub().create_repo(id, repo_type=kind, private=True)
+                hub().create_repo(id, repo_type=kind, private=private)
         except UserError as error:
             raise _unwritable(id, error) from None
         if (repo := cls.look(id, kind)) is None:

@@ -13,12 +13,20 @@ from nanogpt.errors import UserError
 from nanogpt.export.folder import check_logits
 from nanogpt.export.gguf.architectures import GPT2, Architecture, Gemma3, Llama, Qwen2, Qwen3, require
 from nanogpt.export.gguf.nanochat import NanoChat
-from nanogpt.export.gguf.ollama import modelfile_of, modelfile_path, modelfile_text, ollama_commands
+from nanogpt.export.gguf.ollama import hub_files, modelfile_of, modelfile_path, modelfile_text, ollama_commands
 from nanogpt.export.gguf.tokenizer import Prompting, Vocabulary
 from nanogpt.io.files import atomic_write
 from nanogpt.model.spec import WEIGHTS
 
-__all__ = ["QUANTIZATIONS", "Quantization", "export_gguf", "modelfile_of", "ollama_commands", "why_not_gguf"]
+__all__ = [
+    "QUANTIZATIONS",
+    "Quantization",
+    "export_gguf",
+    "modelfile_of",
+    "ollama_commands",
+    "ollama_files",
+    "why_not_gguf",
+]
 
 Quantization = Literal["q8_0", "f16", "f32"]
 QUANTIZATIONS: tuple[Quantization, ...] = get_args(Quantization)
@@ -71,6 +79,12 @@ def export_gguf(model: Path, out: Path, name: str, *, quantize: Quantization = "
         writer.write_tensors_to_file()
         modelfile.write_bytes(text.encode())
     return out
+
+
+def ollama_files(model: Path) -> dict[str, str]:
+    """What takes the place of a Modelfile in a repo on the Hub, by file name."""
+    architecture, vocabulary = _read(model)
+    return hub_files(Prompting(Tokenizer.load(model), vocabulary), architecture.context)
 
 
 def _read(model: Path) -> tuple[Architecture, Vocabulary]:

@@ -1,8 +1,10 @@
 """The Modelfile that goes beside a GGUF file, and the commands that run it."""
 
+import json
 import re
 import shlex
 from pathlib import Path
+from typing import Any
 
 from nanogpt.data.chat.sandbox import TemplateRefusal
 from nanogpt.data.chat.thoughts import CLOSE, OPEN
@@ -37,16 +39,29 @@ def modelfile_path(file: Path, text: str) -> Path:
 def modelfile_text(file: Path, prompting: Prompting, context: int) -> str:
     if not file.name.isprintable() or '"' in file.name:  # a Modelfile has no way to escape these
         raise UserError(f"A Modelfile cannot name {file.name!r}. Leave out quotation marks and control characters.")
-    template = _go_template(prompting) if prompting.template else "{{ .Prompt }}"
-    lines = [
-        f'FROM "./{file.name}"',
-        f'TEMPLATE """{template}"""',
-        *(f'PARAMETER stop "{stop}"' for stop in prompting.stops.values() if stop.isprintable() and '"' not in stop),
-        "PARAMETER repeat_penalty 1",  # Ollama's default would change even a greedy reply
-    ]
-    if not prompting.template:  # a model that continues text may never stop, and Ollama sets no useful limit
-        lines.append(f"PARAMETER num_predict {min(context // 2, _TEXT_TOKENS)}")
+    lines = [f'FROM "./{file.name}"', f'TEMPLATE """{_template(prompting)}"""']
+    parameters = _parameters(prompting, context)
+    lines += [f'PARAMETER stop "{stop}"' for stop in parameters.pop("stop")]
+    lines += [f"PARAMETER {name} {value}" for name, value in parameters.items()]
     return "\n".join(lines) + "\n"
+
+
+def hub_files(prompting: Prompting, context: int) -> dict[str, str]:
+    """The same, as `ollama run hf.co/…` takes it from a repo."""
+    return {"template": _template(prompting), "params": json.dumps(_parameters(prompting, context), indent=1)}
+
+
+def _template(prompting: Prompting) -> str:
+    return _go_template(prompting) if prompting.template else "{{ .Prompt }}"
+
+
+def _parameters(prompting: Prompting, context: int) -> dict[str, Any]:
+    return {
+        "stop": [stop for stop in prompting.stops.values() if stop.isprintable() and '"' not in stop],
+        "repeat_penalty": 1,  # Ollama's default would change even a greedy reply
+        # A model that continues text may never stop, and Ollama sets no useful limit.
+        **({} if prompting.template else {"num_predict": min(context // 2, _TEXT_TOKENS)}),
+    }
 
 
 def _own_name(file: Path) -> Path:
