@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from nanogpt.api import Run, is_run, local_runs
+from nanogpt.api.offers import OFFERS
 from nanogpt.api.values import Question
 from nanogpt.config.files import parse_pairs
 from nanogpt.config.settings import FINEWEB_EDU, HUB_PREFIX, REPO_ID, SAMPLE, Overrides, typed
@@ -18,12 +19,6 @@ FINEWEB, DATASET, UPLOAD, BUILT_IN = "FineWeb-Edu", "A Hub dataset", "Your files
 EXAMPLE, EXAMPLE_FILE = "An example sheet", Path(__file__).with_name("example-sheet.csv")
 SMOLTALK, SMOLTALK_REPO = "smol-smoltalk", "HuggingFaceTB/smol-smoltalk"
 BY_BUDGET, OTHER_MODEL = "To fit the budget", "Another model"
-MODELS = {  # all Apache-2.0, and none gated
-    "SmolLM2 135M": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "SmolLM2 360M": "HuggingFaceTB/SmolLM2-360M-Instruct",
-    "Qwen2.5 0.5B": "Qwen/Qwen2.5-0.5B-Instruct",
-    "SmolLM2 1.7B": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
-}
 PLAIN_TEXT = "That is plain text. An assistant learns from conversations, such as a table of questions and answers."
 
 
@@ -101,7 +96,7 @@ class Form(NamedTuple):
     @property
     def _start_model(self) -> str:
         typed_name = self.other_model if self.is_assistant else self.origin
-        return MODELS[self.model] if self.is_assistant and self.model in MODELS else (typed_name or "").strip()
+        return OFFERS[self.model].repo if self.is_assistant and self.model in OFFERS else (typed_name or "").strip()
 
     @property
     def _chosen_source(self) -> str:

@@ -12,6 +12,7 @@ import gradio as gr
 
 from nanogpt import units
 from nanogpt.api import Run, list_runs, planning
+from nanogpt.api.offers import DEFAULTS, OFFERS
 from nanogpt.api.values import FORMATS, RECORD_FORMATS, ColumnNeeded, FirstRows, Question, SheetNeeded
 from nanogpt.config.settings import PRESETS, Overrides, Settings
 from nanogpt.errors import UserError
@@ -27,7 +28,7 @@ PREVIEW_SECONDS = 20
 SHEET, TEXT, PROMPT, RESPONSE, SYSTEM = LABELS
 CHAT = PROMPT, RESPONSE, SYSTEM
 _GOALS = "From scratch, a GPT learns to continue your text. An assistant is an open model taught to answer your way."
-_MODELS = "A larger one answers better, and is slower to train and to talk to. Qwen knows more languages than English."
+_MODELS = "A larger one answers better, and is slower to train and to talk to."
 _CHATS = "A table of questions and answers, or conversations. About 150 teach a habit."
 _OPEN_ENDED = "It has no last step. Each Start trains it further, and there is always a model to download."
 _SIZES = "A preset, or the best for the budget and the text. A model to fine-tune keeps its own."
@@ -50,8 +51,15 @@ def build_new_run_tab(app: AppState, tabs: gr.Tabs, shortcuts: Mapping[str, gr.B
     name = gr.Textbox(label="Name", placeholder="my-gpt", max_length=64, max_lines=1)
     source = gr.Radio([f.FINEWEB, f.DATASET, f.UPLOAD, f.BUILT_IN], value=f.FINEWEB, label="Text to learn from")
     with gr.Column(visible=False) as for_assistant:
-        offered = [*f.MODELS, f.OTHER_MODEL]
-        model = gr.Radio(offered, value=offered[kind == "gpu"], label="Model to start from", info=_MODELS)
+        model = gr.Radio([*OFFERS, f.OTHER_MODEL], value=DEFAULTS[kind], label="Model to start from", info=_MODELS)
+        header = (
+            "Model",
+            "Good for",
+            f"{kind.upper()} time for 1,000 short examples (estimate)",
+            "Memory to run it",
+        )
+        comparison = markup.table(header, ((name, *offer.facts(kind)) for name, offer in OFFERS.items()))
+        gr.HTML(markup.folded("Which one?", comparison), elem_id="offers")
         other_model = gr.Textbox(label="Its Hub repo or run", placeholder="OWNER/NAME", visible=False)
         chats = [f.UPLOAD, f.EXAMPLE, f.SMOLTALK, f.DATASET]
         chat_source = gr.Radio(chats, value=f.UPLOAD, label="Examples to learn from", info=_CHATS)
