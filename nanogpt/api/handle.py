@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from nanogpt.evaluate.inference import Model
 
 PathLike = str | os.PathLike[str]
+_THREADED_PARAMETERS = 10**8
 
 
 class RunHandle:
@@ -91,6 +92,15 @@ class RunHandle:
 
         with self._snapshot(stage) as newest:
             return Model.from_checkpoint(self.name, newest, best=best).to(device)
+
+    def take_cores(self) -> None:
+        """In a process that only replies: every core for a model that gains by them, unless training needs them."""
+        import torch
+
+        from nanogpt.train.container import cores
+
+        has_use = (record := self.record()) and record.parameters > _THREADED_PARAMETERS
+        torch.set_num_threads(cores() if has_use and not lock.holder(self.files) else 1)
 
     def load_base(self, ours: "Model", *, device: str | None = None) -> "Model":
         """The model that this run began from, to chat with. With LoRA it shares the weights of `ours`."""

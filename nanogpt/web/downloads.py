@@ -20,6 +20,7 @@ from nanogpt.api.download import BEST, LATEST, Download, Weights, weights_of, wh
 from nanogpt.errors import UserError
 from nanogpt.web import markup, worker
 from nanogpt.web.access import authorized_user, for_owner
+from nanogpt.web.publish_panel import PublishPanel
 from nanogpt.web.refresh import CONCURRENT, DIRECT, Changes, keep_fresh
 from nanogpt.web.state import AppState
 from nanogpt.web.wording import NO_MODEL, worded
@@ -63,10 +64,12 @@ class Downloads:
             kind = gr.Radio(label="In which form", interactive=True)
             button = gr.Button("Export", variant="primary")
         result = gr.HTML(elem_id="downloads")
+        with gr.Column(visible=False) as publishing:
+            PublishPanel(self._app).follow(tab)
 
         def on_select(profile: gr.OAuthProfile | None) -> Changes:
             """Not a refresh, which would undo the user's choice at each checkpoint."""
-            run, hidden = self._app.run, {form: gr.update(visible=False)}
+            run, hidden = self._app.run, {part: gr.update(visible=False) for part in (form, publishing)}
             if not authorized_user(profile):
                 return hidden | {advice: markup.note("Only this Space's owner may download.")}
             try:
@@ -84,6 +87,7 @@ class Downloads:
             return {
                 advice: markup.note(about) + (markup.note(no_gguf) if no_gguf else ""),
                 form: gr.update(visible=True),
+                publishing: gr.update(visible=True),
                 chosen: gr.update(choices=list(map(_choice, choices)), value=LATEST, visible=len(choices) > 1),
                 kind: gr.update(choices=kinds, value=last_kind),
             }
@@ -99,7 +103,7 @@ class Downloads:
             shown = (_progress(export) if is_running else _outcome(self._app.run, export)) if export else ""
             return {result: shown, button: gr.update(interactive=not is_running)}
 
-        tab.select(on_select, None, [advice, form, chosen, kind], **DIRECT)
+        tab.select(on_select, None, [advice, form, publishing, chosen, kind], **DIRECT)
         again = keep_fresh(show, [result, button], tab=tab)
         button.click(for_owner(on_export), [chosen, kind], **CONCURRENT).then(**again)
 

@@ -25,7 +25,7 @@ from nanogpt.web.state import AppState
 from nanogpt.web.visitors import PublicPlayground
 from nanogpt.web.wording import NO_MODEL, worded
 
-MAX_SECONDS = 600  # of a reply, with the loading of the model; one of 1.7B parameters is slow on one core
+MAX_SECONDS = 600  # of a reply, with the loading of the model; one of 4B parameters writes a few tokens a second
 VISITOR_SECONDS = 120
 REPLIES_A_MINUTE = 10  # for all visitors together: nothing tells two anonymous ones apart
 CLOSED = "The playground is closed to visitors. Only this Space's owner can open it."

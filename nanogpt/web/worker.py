@@ -137,6 +137,7 @@ def _serve(connection: Connection, idle_seconds: float) -> None:
 
 
 def _loaded(run: Run, *, best: bool) -> list[Any]:
+    run.take_cores()
     key = (run.path, best, repr(run.record()))  # each save changes the record
     if key not in _kept:
         _kept.clear()  # before the next is loaded, so that the two are never in memory together
@@ -161,6 +162,12 @@ def score(run: Run, send: Send) -> None:
 
 def export(download: Download, out: Path, send: Send) -> None:
     download.write(out)
+
+
+def publish(run: Run, repo: str, private: bool, agreed: dict[str, str], send: Send) -> None:
+    if (line := run.publish(repo, private=private, confirm=agreed.__eq__)) is None:
+        raise UserError("The run or the repo has changed since you were asked, so nothing was published. Ask again.")
+    send(line)
 
 
 def look(question: Question, scratch: str, send: Send) -> None:

@@ -4,7 +4,8 @@ from playwright.sync_api import expect
 from transformers import pipeline
 
 from nanogpt import Run
-from nanogpt.web.new_run_form import EXAMPLE, MODELS, OTHER_MODEL
+from nanogpt.api.offers import OFFERS
+from nanogpt.web.new_run_form import EXAMPLE, OTHER_MODEL
 from tests.hub.test_whole import wipe
 from tests.loopback.scheduler import Scheduler
 from tests.loopback.space import HOSTED
@@ -41,7 +42,7 @@ def send(page, text):
 
 def test_from_a_spreadsheet_to_an_assistant_that_answers_and_is_taken_away(browser, launch, hub, token, tmp_path):
     base = save_model(tmp_path / "base", llama(hidden_size=64, initializer_range=0.2), TEMPLATE)
-    hub.add(MODELS["SmolLM2 135M"], {path.name: path.read_bytes() for path in base.iterdir()})
+    hub.add(OFFERS["SmolLM2 135M"].repo, {path.name: path.read_bytes() for path in base.iterdir()})
     space = launch(Scheduler(), token_life=SECONDS, constants=LIMITS, **HOSTED)
     page = open_tab(browser, space, "owner", viewport={"width": 375, "height": 800})
     expect(button(page, "Start")).to_be_enabled()
@@ -90,6 +91,14 @@ def test_from_a_spreadsheet_to_an_assistant_that_answers_and_is_taken_away(brows
     download(page, "GGUF q8_0", "mine-q8_0.zip").extractall(tmp_path)
     expect(page.locator("#downloads")).to_contain_text("cd mine-q8_0\nollama create mine -f Modelfile")
     download(page, "The whole run", "mine-run.zip").extractall(tmp_path / "elsewhere")
+    page.get_by_text("Publish it", exact=True).click()
+    page.get_by_label("Repo to publish to").fill("owner/helper")
+    button(page, "Publish…").click()
+    expect(page.locator("#publish-question")).to_contain_text("owner/helper, which anyone can see")
+    assert ("model", "owner/helper") not in hub.repos
+    button(page, "Yes, publish it").click()
+    expect(page.locator("#published")).to_contain_text("ollama run hf.co/owner/helper")
+    assert page.evaluate("document.documentElement.scrollWidth <= window.innerWidth")
     stock = pipeline("text-generation", model=str(tmp_path / "mine"), device="cpu")
     assert stock(messages, do_sample=False)[0]["generated_text"][-1]["content"] == ANSWER
     assert {file.name for file in (tmp_path / "mine-q8_0").iterdir()} == {"mine.gguf", "Modelfile"}
