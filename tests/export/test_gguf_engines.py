@@ -22,6 +22,7 @@ from nanogpt.data.tasks.text import text_prompt
 from nanogpt.data.tokenizer import Tokenizer, byte_tokenizer
 from nanogpt.export.gguf import QUANTIZATIONS, export_gguf
 from nanogpt.model.folder import load_model
+from nanogpt.model.interface import Batch
 from nanogpt.train.evaluation import written
 from tests.data.test_chat_template import trl_template
 from tests.export.engines import llama_server, ollama_server, program
@@ -168,7 +169,7 @@ def test_our_own_model_keeps_its_perplexity_in_every_type_even_with_grown_weight
         grown = {name: tensor * (growth if ".layers." in name else 1) for name, tensor in weights.items()}
         save_file({name: tensor.clone() for name, tensor in grown.items()}, tmp_path / "grown")
         (tmp_path / "grown").replace(folder / "model.safetensors")
-        ours = math.exp(load_model(folder).eval()(rows[:, :-1], labels).item() / (labels != IGNORED).sum())
+        ours = math.exp(load_model(folder).eval()(Batch(rows[:, :-1], labels)).item() / (labels != IGNORED).sum())
         for quantize in QUANTIZATIONS:
             file = export_gguf(folder, tmp_path / f"{growth}-{quantize}.gguf", "run", quantize=quantize)
             assert llama_perplexity(file, tmp_path / "held-out.txt") == pytest.approx(ours, rel=0.01)
