@@ -1,10 +1,10 @@
-"""Fine-tuning on conversations, beside TRL with PEFT: real tokens a second, and the loss on held-out answers."""
+"""Fine-tuning on conversations, beside TRL with PEFT: examples a second, and the loss on held-out answers."""
 
 import itertools
 import multiprocessing
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
@@ -18,6 +18,7 @@ from nanogpt.backends.local import Backend
 from nanogpt.config.settings import Overrides
 from nanogpt.data.chat.packing import FIRST, Fitter, pack
 from nanogpt.data.chat.template import ChatTemplate
+from nanogpt.data.readers import Piece
 from nanogpt.data.readers.records import Message, conversations_in
 from nanogpt.data.split import validation_text
 from nanogpt.data.stream import training_pieces
@@ -41,6 +42,7 @@ from nanogpt_benchmarks.compare import summarize
 from nanogpt_benchmarks.drafts import save_draft
 from nanogpt_benchmarks.isolated import in_new_process
 from nanogpt_benchmarks.models import OURS
+from nanogpt_benchmarks.playground import chat_speeds
 from nanogpt_benchmarks.replies import reply_speeds
 
 ROUND_SECONDS = 5.0
@@ -77,7 +79,7 @@ class Task:
 
 
 def run_chat_suite(overrides: Overrides, parts: set[str], rounds: int, say: Notify) -> dict[str, Any]:
-    if parts - {"replies"}:
+    if parts & {"speed", "quality"}:
         trl_baseline.check_installed()
     with tempfile.TemporaryDirectory() as folder:
         run = RunFolder(Path(folder))
@@ -90,6 +92,8 @@ def run_chat_suite(overrides: Overrides, parts: set[str], rounds: int, say: Noti
             results["chat_speed"] = _speeds(task, rounds, say)
         if "replies" in parts:
             results["replies"] = reply_speeds(run, task.start, task.device, rounds, say)
+        if "playground" in parts:
+            results["playground"] = chat_speeds(task.start.folder, rounds, say)
         if "quality" in parts:
             results["chat_loss"] = _losses(task, run, say)
     return results
@@ -110,22 +114,30 @@ def _task(overrides: Overrides, run: RunFolder, say: Notify) -> Task:
         for block in new.survey.stats.blocks[:MAX_BLOCKS]
         for piece in training_pieces(corpus, block, data.held_out)
     )
-    fitting = [each for each in conversations_in(pieces) if len(template.render(each).ids) <= settings.context + 1]
-    return Task(
-        start, device, fitting, list(conversations_in(validation_text(corpus, data.validation, data.validation_rows)))
-    )
+    system = [{"role": "system", "content": settings.system_prompt}] if settings.system_prompt else []
+
+    def prompted(text: Iterable[Piece]) -> list[list[Message]]:
+        return [each if each[0]["role"] == "system" else system + each for each in conversations_in(text)]
+
+    fitting = [each for each in prompted(pieces) if len(template.render(each).ids) <= settings.context + 1]
+    return Task(start, device, fitting, prompted(validation_text(corpus, data.validation, data.validation_rows)))
 
 
 def _speeds(task: Task, rounds: int, say: Notify) -> dict[str, Any]:
-    """Each way of training has a process, and they take turns. A ratio is the median of the rounds' ratios."""
-    context = multiprocessing.get_context("spawn")
+    """Each way of training has a process, and they take turns. A ratio is the median of the rounds' ratios.
+
+    TRL's fastest way in a first turn is also tried compiled, unless compiling is turned off.
+    """
+    context, settings = multiprocessing.get_context("spawn"), task.start.record.settings
+    ways = trl_baseline.ways_to_batch(settings)
     pipes: dict[str, Connection] = {}
-    speeds: dict[str, list[float]] = {}
+    speeds: dict[str, list[float]] = {}  # in real tokens, of which a turn's examples would be a noisy measure
 
     def take_turn(name: str, seconds: float) -> None:
         try:
             pipes[name].send(seconds)
-            speeds.setdefault(name, []).append(pipes[name].recv())
+            speed = pipes[name].recv()
+            speeds.setdefault(name, []).append(speed)
         except (EOFError, ConnectionError):
             problem = f"The process for {name!r} died, perhaps out of memory."
             if name == OURS:
@@ -133,22 +145,31 @@ def _speeds(task: Task, rounds: int, say: Notify) -> dict[str, Any]:
             say(f"{problem} It is left out; a smaller context may let it run.")
             del pipes[name]
 
+    def start(name: str, options: dict[str, Any] | None) -> None:
+        say(f"Warming up {name}")
+        pipes[name], theirs = context.Pipe()
+        process = context.Process(target=_train_in_turns, args=(task, options, theirs))
+        process.start()
+        stack.callback(process.kill)
+        theirs.close()
+        for seconds in (0, 0, 0, ROUND_SECONDS):  # a compiler needs to see more than one shape
+            if name in pipes:
+                take_turn(name, seconds)
+
     with ExitStack() as stack:
-        for name in (OURS, *trl_baseline.ways_to_batch(task.start.record.settings)):
-            say(f"Warming up {name}")
-            pipes[name], theirs = context.Pipe()
-            process = context.Process(target=_train_in_turns, args=(task, name, theirs))
-            process.start()
-            stack.callback(process.kill)
-            theirs.close()
-            take_turn(name, 0)
+        for name, options in {OURS: None, **ways}.items():
+            start(name, options)
+        if settings.compile is not False and (alive := ways.keys() & pipes.keys()):
+            best = max(alive, key=lambda name: speeds[name][-1])
+            start(f"{best}, compiled", ways[best] | {"torch_compile": True})
         speeds.clear()
         for _, name in itertools.product(range(rounds), list(pipes)):
             if name in pipes:
                 take_turn(name, ROUND_SECONDS)
+    example_tokens = int((task.rows(task.conversations) != FIRST).sum()) / len(task.conversations)
     return {
         name: {
-            "tokens_per_second": summarize(each),
+            "examples_per_second": summarize([tokens / example_tokens for tokens in each]),
             "ours_faster": summarize([ours / theirs for ours, theirs in zip(speeds[OURS], each, strict=True)]),
         }
         for name, each in speeds.items()
@@ -156,7 +177,7 @@ def _speeds(task: Task, rounds: int, say: Notify) -> dict[str, Any]:
     }
 
 
-def _train_in_turns(task: Task, name: str, pipe: Connection) -> None:
+def _train_in_turns(task: Task, trl_options: dict[str, Any] | None, pipe: Connection) -> None:
     """Train until killed. Each turn receives its seconds, takes at least one step, and sends its speed."""
     hide_library_warnings()
     seconds, tokens, began = pipe.recv(), 0, time.perf_counter()
@@ -166,20 +187,21 @@ def _train_in_turns(task: Task, name: str, pipe: Connection) -> None:
         hardware.synchronize(task.device)
         tokens += real_tokens
         if (elapsed := time.perf_counter() - began) >= seconds:
+            hardware.give_back_freed_memory()  # for the others
             pipe.send(tokens / elapsed)
             seconds = pipe.recv()
             tokens, began = 0, time.perf_counter()
 
     settings = task.start.record.settings
-    if name != OURS:
-        task.sft_trainer(on_step, max_steps=10**6, **trl_baseline.ways_to_batch(settings)[name]).train()
+    if trl_options is not None:
+        task.sft_trainer(on_step, max_steps=10**6, **trl_options).train()
         return
     hardware.set_up(task.device, settings)
     trainer, rows = restore(task.start, task.device.torch, SINGLE_PROCESS), task.rows(task.conversations)
     generator = torch.Generator().manual_seed(settings.seed)
     for step in itertools.count():
-        chosen = rows[torch.randint(len(rows), (settings.batch_size,), generator=generator)]
-        trainer.step(Batch.from_packed(chosen.to(task.device.torch)), step, 1.0)
+        chosen = rows[torch.randperm(len(rows), generator=generator)[: settings.batch_size]]
+        trainer.step(Batch.from_packed(chosen.to(task.device.torch), chosen), step, 1.0)
         on_step(int((chosen != FIRST).sum()))
 
 

@@ -51,17 +51,17 @@ def step_memory(cfg: BenchConfig) -> int | None:
         return hardware.peak_memory(cfg.device)
     before = _reset_resident_peak()
     take_steps(cfg.build(), batches, range(3), 10)
-    return _resident("VmHWM") - before
+    return resident("VmHWM") - before
 
 
 def _reset_resident_peak() -> int:
     gc.collect()
     hardware.give_back_freed_memory()
     Path("/proc/self/clear_refs").write_text("5")
-    return _resident("VmRSS")
+    return resident("VmRSS")
 
 
-def _resident(field: str) -> int:
+def resident(field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
 
 

@@ -20,12 +20,12 @@ def lines(results: Mapping[str, Any]) -> Iterator[str]:
         ways = [
             (
                 name if name == OURS else f"TRL, {name}",
-                _range(of["tokens_per_second"], ",.0f"),
+                _range(of["examples_per_second"]),
                 _range(of["ours_faster"]),
             )
             for name, of in chat.items()
         ]
-        yield from _section(("LoRA on conversations", "real tokens a second", "ours is faster by"), ways)
+        yield from _section(("LoRA on conversations", "examples a second", "ours is faster by"), ways)
     if replies := results.get("replies"):
         rows = [
             (
@@ -37,6 +37,13 @@ def lines(results: Mapping[str, Any]) -> Iterator[str]:
             for name, of in replies.items()
         ]
         yield from _section(("Greedy replies, eager fp32", "replies a second", "ours is faster by", "same text"), rows)
+    if playground := results.get("playground"):
+        speeds = [
+            (name, _range(of["prompt"]), _range(of["reply"])) for name, of in playground["tokens_per_second"].items()
+        ]
+        yield from _section(("One reply on the CPU", "prompt tokens a second", "reply tokens a second"), speeds)
+        sizes = [(stage, units.size(size)) for stage, size in playground["peak_memory"].items()]
+        yield from _section(("Ours, to", "peak host memory"), sizes)
     if losses := results.get("chat_loss"):
         yield from _section(
             ("After training", "loss on held-out answers"), [(k, f"{v:.4f}") for k, v in losses.items()]

@@ -37,7 +37,7 @@ class Options:
 
 
 def run_suite(overrides: Overrides, options: Options, say: Notify) -> dict[str, Any]:
-    if unknown := set(options.only) - set(known := (*PARTS, "replies", "ladder", "growth")):
+    if unknown := set(options.only) - set(known := (*PARTS, "replies", "playground", "ladder", "growth")):
         raise UserError(f"The benchmark has no part {min(unknown)!r}. Choose from {', '.join(known)}.")
     if (alone := {"ladder", "growth"} & set(options.only)) or options.rungs:
         is_growth = alone == {"growth"}
@@ -54,11 +54,11 @@ def run_suite(overrides: Overrides, options: Options, say: Notify) -> dict[str, 
     if overrides.get("init_from"):
         from nanogpt_benchmarks.chat import run_chat_suite
 
-        if extra := set(options.only) - {"speed", "quality", "replies"}:
-            raise UserError(f"With --init-from the parts are speed, quality and replies, not {min(extra)}.")
+        if extra := set(options.only) - {"speed", "quality", "replies", "playground"}:
+            raise UserError(f"With --init-from the parts are speed, quality, replies and playground, not {min(extra)}.")
         return run_chat_suite(overrides, set(options.only or ["speed", "replies"]), options.rounds, say)
-    if "replies" in parts:
-        raise UserError("The part replies needs a chat model as --init-from, and conversations as --data.")
+    if for_chat := parts & {"replies", "playground"}:
+        raise UserError(f"The part {min(for_chat)} needs a chat model as --init-from, and conversations as --data.")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         new = full_size_draft({**overrides, "steps": 1}, Backend(), folder, say)

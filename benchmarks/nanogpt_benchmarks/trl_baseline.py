@@ -19,7 +19,10 @@ CONVERSATIONS_PER_STEP = 8
 def ways_to_batch(settings: Settings) -> dict[str, dict[str, Any]]:
     """TRL's options for each. Packing gets the rows of our own step."""
     return {
-        "padded": {"per_device_train_batch_size": CONVERSATIONS_PER_STEP},
+        "padded by length": {
+            "per_device_train_batch_size": CONVERSATIONS_PER_STEP,
+            "train_sampling_strategy": "group_by_length",
+        },
         "unpadded": {"per_device_train_batch_size": 1, "gradient_accumulation_steps": CONVERSATIONS_PER_STEP},
         "packed": {
             "per_device_train_batch_size": 1,

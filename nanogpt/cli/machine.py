@@ -9,7 +9,7 @@ from nanogpt import units
 from nanogpt.cli import options as o
 from nanogpt.io.terminal import ProgressLine, escape_controls, say, show
 
-_PARTS = "speed, quality, memory, chunk, data, replies, ladder or growth."
+_PARTS = "speed, quality, memory, chunk, data, replies, playground, ladder or growth."
 
 
 def hardware(as_json: o.AsJson = False) -> None:
@@ -53,7 +53,9 @@ def bench(
     rung: Annotated[list[str] | None, Option(help="A size of the ladder, such as tiny,width=192. Repeatable.")] = None,
     seeds: Annotated[int, Option(min=1, help="Seeds for each model in the ladder, or in growth.")] = 2,
     days: Annotated[int, Option(min=2, help="Equal days of compute, in growth.")] = 16,
-    compile: Annotated[bool | None, Option(help="Compile every model but TRL's. On by default.")] = None,
+    compile: Annotated[
+        bool | None, Option(help="On by default. With --init-from, ours chooses, and TRL tries both.")
+    ] = None,
     device: o.DeviceName = None,
     as_json: o.AsJson = False,
 ) -> None:
@@ -63,7 +65,8 @@ def bench(
         from nanogpt_benchmarks.suite import Options, run_suite
 
     flags = {"preset": preset, "data": data, "val_data": val_data, "init_from": init_from}
-    overrides = {"compile": True} | o.gather(None, pairs, **flags, device=device, compile=compile)
+    overrides = o.gather(None, pairs, **flags, device=device, compile=compile)
+    overrides = overrides if overrides.get("init_from") else {"compile": True} | overrides
     options = Options(seconds, chunk_seconds, rounds, tuple(only or ()), tuple(rung or ()), seeds, days)
     results = run_suite(overrides, options, say)
     if as_json:

@@ -7,8 +7,10 @@ from nanogpt.data.chat.packing import IGNORED
 from nanogpt.model.folder import load_model
 from nanogpt.model.interface import Batch
 from nanogpt.store.run import RunFolder
-from nanogpt_benchmarks import chat, trl_baseline
+from nanogpt_benchmarks import chat, playground, trl_baseline
 from nanogpt_benchmarks.report import lines
+from tests.export.engines import program
+from tests.export.families import save_family
 from tests.models import TEMPLATE, llama, save_model
 from tests.runs import documents
 
@@ -37,7 +39,7 @@ def test_ids_labels_and_loss_agree_with_trls_sft_trainer(real_model, pairs, tmp_
         assert ours.labels[0, :length].tolist() == [*theirs["labels"][index, 1:length].tolist(), IGNORED]
     packed = Batch.from_packed(task.rows(conversations))
     with torch.no_grad():
-        loss = load_model(task.start.folder).eval()(*packed) / packed.label_count()
+        loss = load_model(task.start.folder).eval()(packed) / packed.label_count()
         assert loss.item() == pytest.approx(trl.compute_loss(trl.model.eval(), theirs).item(), abs=1e-4)
 
 
@@ -55,6 +57,16 @@ def test_the_benchmark_sets_lora_beside_trl(pairs, tmp_path, monkeypatch):
     assert "TRL, unpadded" in "\n".join(lines(results))
 
 
+@pytest.mark.slow
+def test_the_playground_is_timed_beside_llama_cpp(pairs, tmp_path, monkeypatch):
+    program("llama-bench")
+    monkeypatch.setattr(playground, "in_new_process", lambda function, *arguments: function(*arguments))
+    base = str(save_family(tmp_path / "base", "qwen3"))
+    results = chat.run_chat_suite(SETTINGS | {"init_from": base, "data": pairs}, {"playground"}, 1, print)
+    assert [way["reply"]["median"] > 0 for way in results["playground"]["tokens_per_second"].values()] == [True, True]
+    assert "merge and export" in "\n".join(lines(results))
+
+
 def test_replies_are_timed_beside_generate_which_writes_the_same_text(pairs, tmp_path):
     base = str(save_model(tmp_path / "base", llama(initializer_range=0.5), TEMPLATE))
     results = chat.run_chat_suite(SETTINGS | {"init_from": base, "data": pairs}, {"replies"}, 1, print)
@@ -64,7 +76,7 @@ def test_replies_are_timed_beside_generate_which_writes_the_same_text(pairs, tmp
 
 @pytest.mark.slow
 def test_a_way_to_batch_that_dies_is_left_out_with_a_notice(pairs, tmp_path, monkeypatch):
-    monkeypatch.setattr(trl_baseline, "ways_to_batch", lambda settings: {"unknown to its process": {}})
+    monkeypatch.setattr(trl_baseline, "ways_to_batch", lambda settings: {"unknown to TRL": {"no_such_option": 1}})
     monkeypatch.setattr(chat, "ROUND_SECONDS", 0.1)
     base, notices = str(save_model(tmp_path / "base", llama(), TEMPLATE)), []
     results = chat.run_chat_suite(SETTINGS | {"init_from": base, "data": pairs}, {"speed"}, 2, notices.append)
