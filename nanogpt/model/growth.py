@@ -1,6 +1,6 @@
 """A larger model that computes the same function, and is still a stock one.
 
-A new block, head or MLP unit starts at random, but writes nothing to the residual stream. A wider stream is
+A new block, head or MLP unit reads from the start, but writes nothing to the residual stream. A wider stream is
 padded with what its norm takes for nothing: zeros for an RMS norm, and the mean for a layer norm. That alone would
 shrink its root mean square by k = √(new width / old width). So all that writes to the stream is multiplied by k, and
 all that reads it after a norm is divided by k.
@@ -51,7 +51,23 @@ def _grown_gpt(old: Weights, new: Weights) -> Weights:
             new[name].zero_()[kept] = k**2 * x
         else:
             new[name][kept] = x / k if name == "ngrams.copy_gate" else k * x
+    _imitate_trained_readers(old, new)
     return new
+
+
+def _imitate_trained_readers(old: Weights, new: Weights) -> None:
+    """A new head or unit starts near a trained one, and a new block as the block before it. They learn sooner so."""
+    before: Weights = {}
+    for name, x in new.items():
+        if not name.endswith(_READERS):
+            continue
+        kind = name.split(".")[-2]
+        if name in old:
+            trained = len(old[name])
+            x[trained:] = 0.8 * x[torch.arange(len(x) - trained) % trained] + 0.6 * x[trained:]
+        else:
+            x.copy_(before[kind])
+        before[kind] = x
 
 
 def _widen_head(new: Tensor, old: Tensor, kept: Tensor, k: float) -> None:
