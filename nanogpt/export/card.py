@@ -15,7 +15,7 @@ from nanogpt.data.source import Source
 from nanogpt.export.card_edits import ROW, Parts, merge_metadata, merge_text, render, split_front_matter
 from nanogpt.export.chart import line_chart
 from nanogpt.model.adapter import Base, read_adapter
-from nanogpt.model.spec import Shape, spec_for
+from nanogpt.model.spec import Shape, needs_merging, spec_for
 from nanogpt.store import checkpoint, report, scores, stages
 from nanogpt.store.metrics import History
 from nanogpt.store.record import PRIVATE, Record, bits_per_byte, perplexity
@@ -56,8 +56,7 @@ def write(folder: Path, name: str, record: Record, published: Record | None = No
     frozen = Base.of(folder) if read_adapter(folder) else None
     defaults = {} if published and front_matter else _metadata(record, frozen)
     tasks, figures = scores.read(folder, record), (found := report.read(folder, record)) and found.figures()
-    # PEFT would load this model's multimodal wrapper, in which the adapter's layers have other names.
-    is_unwrapped = json.loads((folder / "config.json").read_bytes())["model_type"] == "gemma4_text"
+    is_unwrapped = needs_merging(json.loads((folder / "config.json").read_bytes()))
     parts_of = partial(_parts, name, frozen=frozen, is_unwrapped=is_unwrapped)
     parts = parts_of(record, history.samples, tasks, figures)
     if published and text.strip():
@@ -140,7 +139,8 @@ def _parts(
         figures["Validation bits per byte"] = f"{record.val_bits_per_byte:.3f}"
         figures["Validation loss"] = f"{record.val_loss:.3f} (perplexity {perplexity(record.val_loss):.1f})"
     paths = {"data", "val_data", "init_from", "tokenizer"}
-    shown = settings.model_dump(exclude_none=True, exclude_unset=True, exclude=paths)
+    # An older run is given `grow` as it is read. With it, this part would not match its old card, and would stay there.
+    shown = settings.model_dump(exclude_none=True, exclude_unset=True, exclude=paths | {"grow"})
     does = "answers in a chat" if record.task.takes_messages else "continues text"
     return {
         "title": f"# {code(name)}",

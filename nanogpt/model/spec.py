@@ -148,6 +148,11 @@ def is_plain_attention(config: Config) -> bool:
     return is_full and text.get("is_causal", True)
 
 
+def needs_merging(config: Config) -> bool:
+    """Whether PEFT would load an adapter's base as a multimodal model, in which its layers have other names."""
+    return config["model_type"] == "gemma4_text"
+
+
 def without_code(config: Config) -> Config:
     kept = {key: value for key, value in config.items() if not _NAMES_CODE.fullmatch(str(key))}
     return {key: without_code(value) if isinstance(value, dict) else value for key, value in kept.items()}

@@ -7,13 +7,12 @@ from nanogpt_benchmarks import growth
 from nanogpt_benchmarks.report import lines
 from nanogpt_benchmarks.suite import Options, run_suite
 
-RUNG = "tiny,tokenizer=bytes,context=32,batch_size=8,depth=1,heads=1,width=8,mlp_width=16"
+RUNG = "tiny,tokenizer=bytes,context=32,batch_size=16,depth=1,heads=1,width=8,mlp_width=16"
 SETTINGS = {"data": "sample", "compile": False, "dtype": "fp32", "device": "cpu"}
 
 
-def test_growth_is_set_beside_the_first_shape_and_a_planned_one(monkeypatch):
-    monkeypatch.setattr(growth, "DAY_TOKENS", 8)
-    results = json.loads(json.dumps(run_suite(SETTINGS, Options(1, 1, 1, ("growth",), (RUNG,), 1, 6), print)))
+def test_growth_is_set_beside_the_first_shape_and_a_planned_one():
+    results = json.loads(json.dumps(run_suite(SETTINGS, Options(1, 1, 1, ("growth",), (RUNG,), 1, 4), print)))
     [trial] = results["growth"]
     assert trial["shapes"][0] == "1 × 8" != trial["shapes"][-1]
     assert trial["growing"][-1] < trial["fixed"] < trial["growing"][0]

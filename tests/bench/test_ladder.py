@@ -44,7 +44,7 @@ def test_the_ladder_trains_each_rung_in_both_architectures_for_equal_time(monkey
 @pytest.mark.parametrize(
     ("overrides", "only", "rung", "cause"),
     [
-        ({}, ("ladder", "speed"), "tiny", "runs alone"),
+        ({}, ("ladder", "speed"), "tiny", "run alone"),
         ({"preset": "small"}, ("ladder",), "tiny", "--rung"),
         ({}, (), "classic", "from tiny to large"),
         ({}, (), "huge", "no preset"),

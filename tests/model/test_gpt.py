@@ -50,7 +50,7 @@ def test_tiled_loss_and_gradients_agree_with_transformers(compiled, monkeypatch)
     for name, parameter in hf.named_parameters():
         torch.testing.assert_close(ours.get_parameter(name).grad, parameter.grad, atol=2e-5, rtol=1e-3)
     with torch.no_grad():
-        torch.testing.assert_close(ours.eval()(inputs, targets) / 72, theirs)
+        torch.testing.assert_close(ours.eval()(Batch(inputs, targets)) / 72, theirs)
 
 
 def test_the_polynomial_soft_cap_is_as_close_as_it_says():

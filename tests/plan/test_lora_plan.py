@@ -11,6 +11,7 @@ from nanogpt.hub.pretrained import load_pretrained
 from nanogpt.plan.estimate import Cost, DoesNotFit
 from nanogpt.runner import create
 from nanogpt.store.record import Record
+from nanogpt.train import estimates
 from tests.loopback.hub import refusal
 from tests.models import llama, save_model
 
@@ -38,10 +39,10 @@ def test_the_adapters_size_is_what_peft_makes(planned):
     assert planned(lora_rank=16)[1].trained_parameters == model.get_nb_trainable_parameters()[0]
 
 
-def test_a_first_booking_has_time_to_read_the_base_and_saves_only_the_adapter(planned):
+def test_a_first_booking_has_time_to_load_the_base_and_saves_only_the_adapter(planned):
     settings, plan = planned(lora_rank=16)
     cost = Cost.of(Record.model_construct(settings=settings, parameters=plan.parameters), "gpu")
-    assert cost.startup > 3.4e9 / 200e6
+    assert cost.startup > 3.4e9 / estimates.HOST_TO_GPU_BYTES_PER_SECOND
     assert cost.margin - 3 * cost.step < 4
 
 

@@ -160,7 +160,7 @@ def test_two_days_from_a_sheet_to_its_report_a_correction_and_the_corrected_repl
     expect(page.locator("#learnt mark")).to_have_text("pay")
     page.get_by_text("Other settings").click()
     page.get_by_label("KEY=VALUE").fill(
-        "compile=false\nlr=0.01\nsteps=120\ncontext=128\nbatch_size=2\nreplay=0\ndtype=fp32"
+        "compile=false\nlr=0.004\nsteps=120\ncontext=128\nbatch_size=2\nreplay=0\ndtype=fp32"
     )
     button(page, "Create the run").click()
     expect(page.locator("h2.run")).to_contain_text("router")

@@ -75,7 +75,7 @@ def test_the_best_the_latest_and_a_finished_model_each_give_their_own_weights(ht
     expected["step-12"] = (trained("default").folder / "model.safetensors").read_bytes()
     expected["latest"] = (trained("default", more=4).folder / "model.safetensors").read_bytes()
 
-    advice, _, choice, _ = page.handler("downloads", "on_select")(OWNER).values()
+    advice, *_, choice, _ = page.handler("downloads", "on_select")(OWNER).values()
     assert "step 4 " in advice
     assert choice["value"] == "latest"
     assert [key for _, key in choice["choices"]] == ["latest", "best", "step-12"]

@@ -13,7 +13,7 @@ def test_a_finished_run_offers_train_more_in_place_of_start():
     shown = owners_view(starts_on(ZeroGPUBackend()))
     assert shown["more"]
     assert shown["start"]["visible"] is False
-    assert "If empty: 4 min, a free day's quota." in shown["amount"]["info"]
+    assert "If empty: 5 min, a free day's quota." in shown["amount"]["info"]
 
 
 def test_a_visitor_is_offered_no_more():
@@ -30,7 +30,7 @@ def test_a_run_that_has_not_finished_offers_start(length):
 
 def test_an_empty_box_is_a_days_quota():
     more, _ = default_more(trained(steps=2).record, ZeroGPUBackend())
-    assert More.parse(str(more)) == More(None, 240)
+    assert More.parse(str(more)) == More(None, 300)
 
 
 @pytest.mark.parametrize("typed", ["lots", "0", "-5", "1.5"])
