@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, cast
 
@@ -52,8 +52,9 @@ class _RMSNorm(nn.Module):
     variance_epsilon: float
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        with torch.autocast(x.device.type, enabled=False):
-            return F.rms_norm(x, x.shape[-1:], self.weight.to(x.dtype), self.variance_epsilon)
+        # Autocast would widen it. The compiler fuses that away, and caches no graph that turns autocast off.
+        with nullcontext() if torch.compiler.is_compiling() else torch.autocast(x.device.type, enabled=False):
+            return F.rms_norm(x, x.shape[-1:], self.weight.to(x.dtype), self.variance_epsilon).to(x.dtype)
 
 
 class LoraModel(hf.HFModel):

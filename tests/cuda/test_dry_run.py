@@ -12,6 +12,7 @@ import torch
 import transformers
 
 from nanogpt.data.tokenizer import byte_tokenizer
+from nanogpt.plan.estimate import FREE_SECONDS, total_steps
 from nanogpt.plan.plan import new_settings
 from nanogpt.runner.answering import HEADROOM
 from nanogpt.store import checkpoint, report
@@ -23,20 +24,36 @@ from tests.models import TEMPLATE, llama, save_model
 Card = namedtuple("Card", "name bytes_per_second flops")  # a roofline model
 CARDS = {
     "sm_120": Card("half an RTX PRO 6000", estimates.ZEROGPU_BYTES_PER_SECOND, estimates.ZEROGPU_FLOPS),
+    "sm_75": Card("a T4", 0.85 * 0.32e12, 0.7 * 65e12),
     "sm_90": Card("an H200 slice", 0.85 * 2.4e12, 0.7 * 450e12),
 }
+PAIRS = 20_000
+HOST_SECONDS = 17e-6  # of Python and the dispatcher for each kernel; the summary has this machine's beside it
 LAUNCH_SECONDS = 3e-6
 NGRAM_ROWS = new_settings({"preset": "small", "architecture": "ngram"}).ngram_rows  # as on plenty of data
 CASES = {
     "small": ("sm_120", {"preset": "small"}),  # the first click
     "small on sm_90": ("sm_90", {"preset": "small"}),
     "ngram": ("sm_120", {"preset": "small", "architecture": "ngram", "ngram_rows": NGRAM_ROWS}),
-    "medium": ("sm_120", {"preset": "medium"}),
+    "a month's last shape": ("sm_120", {"preset": "small", "depth": 12, "width": 768, "heads": 12}),
+    "small on a T4": ("sm_75", {"preset": "small"}),
     "grouped-query": ("sm_120", {"preset": "small", "kv_heads": 2}),
     "classic": ("sm_120", {"preset": "classic", "compile": True}),
     "fine-tune": ("sm_120", {"init_from": "llama", "compile": True}),
-    "fine-tune on sm_90": ("sm_90", {"init_from": "llama", "compile": True}),
     "LoRA on 1.7B": ("sm_120", {"init_from": "1.7B", "compile": True, "replay": 0}),
+    "LoRA on 4B": ("sm_120", {"init_from": "4B", "compile": True, "replay": 0}),
+}
+_QWEN3 = {
+    "model_type": "qwen3",
+    "num_hidden_layers": 36,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "vocab_size": 151936,
+}
+BASES = {  # the shapes of SmolLM2 and Qwen3
+    "1.7B": {"model_type": "llama", "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 24},
+    "4B": _QWEN3 | {"hidden_size": 2560, "intermediate_size": 9728},
+    "8B": _QWEN3 | {"hidden_size": 4096, "intermediate_size": 12288, "tie_word_embeddings": False},
 }
 MOST = {"small": (40e9, 0.065), "ngram": (43e9, 1.15 * 0.0635)}  # bytes and modelled seconds a step
 HEAVIEST_SHOWN = 8
@@ -51,14 +68,14 @@ def small_llama(folder):
     return str(folder)
 
 
-def large_llama(folder):
-    """The shape of SmolLM2-1.7B, with a chat template. Its weights are a sparse file of zeros."""
+def large_base(folder, size):
+    """With a chat template. Its weights are a sparse file of zeros."""
     save_model(folder, llama(), TEMPLATE)
-    shape = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32, "num_hidden_layers": 24}
-    config = transformers.LlamaConfig(**shape, vocab_size=49152, tie_word_embeddings=True, dtype="bfloat16")
+    usual = {"num_attention_heads": 32, "vocab_size": 49152, "tie_word_embeddings": True, "dtype": "bfloat16"}
+    config = transformers.AutoConfig.for_model(**usual | BASES[size])
     config.save_pretrained(folder)
     with torch.device("meta"):
-        model = transformers.LlamaForCausalLM(config)
+        model = transformers.AutoModelForCausalLM.from_config(config)
     tensors, end = {}, 0
     for name, x in model.named_parameters():
         tensors[name] = {"dtype": "BF16", "shape": x.shape, "data_offsets": [end, end := end + 2 * x.numel()]}
@@ -73,13 +90,43 @@ def large_llama(folder):
 def conversations(path):
     """Enough for the default batch. About two thirds of their tokens are the assistant's."""
     length = random.Random(0).randint
-    pairs = ({"prompt": f"{n} " + "?" * length(20, 100), "completion": "!" * length(20, 320)} for n in range(20_000))
+    pairs = ({"prompt": f"{n} " + "?" * length(20, 100), "completion": "!" * length(20, 320)} for n in range(PAIRS))
     path.write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
     return str(path)
 
 
+def assistant_on(size, folder):
+    return {"init_from": large_base(folder / size, size), "data": conversations(folder / "pairs.jsonl")}
+
+
 def modelled_seconds(operations, card):
     return sum(max(size / card.bytes_per_second, flops / card.flops, LAUNCH_SECONDS) for _, size, flops in operations)
+
+
+def check_plan_of_assistant(record, warm):
+    """Returns a line of the figures. The host's time is counted in kernels, since this machine may be busy."""
+    s, execution, operations = record.settings, record.execution, warm["operations"]
+    on_host = len(operations) * HOST_SECONDS
+    seconds = max(on_host, modelled_seconds(operations, CARDS["sm_120"]))
+    planned = estimates.step_seconds(s, record.parameters, "gpu", compiled=execution.compile)
+    planned_host = estimates.host_seconds(s, record.parameters, compiled=execution.compile)
+    room = estimates.training_bytes(
+        s, record.parameters, "gpu", execution.micro_batch, checkpointing=execution.checkpoints_activations
+    )
+    opening = estimates.restore_seconds(s, record.parameters, "gpu")
+    in_day = total_steps(s.changed(steps=None, budget=FREE_SECONDS), record.parameters, "gpu")
+    examples = in_day / s.epoch_length(record.data.tokens) * PAIRS
+    line = (
+        f"\n  planned: {1000 * planned:.0f} ms a step, {1000 * planned_host:.0f} ms of the host's, "
+        f"{room / 1e9:.1f} GB, {opening:.0f} s to the first step, {examples:,.0f} examples a free day"
+        f"\n  measured here: {1000 * warm['steps'][-1]['host_seconds']:.0f} ms of the host's a step "
+        f"({1000 * on_host:.0f} by its kernels), {warm['seconds']['restore']:.1f} s to restore, "
+        f"{warm['disk_bytes'] / 1e9:.2f} GB read from the disk"
+    )
+    assert planned == pytest.approx(seconds, rel=0.15), line
+    assert planned_host == pytest.approx(on_host, rel=0.3), line
+    assert warm["peak_memory"] <= room <= 2.5 * warm["peak_memory"]  # the plan leaves room to run eagerly
+    return line
 
 
 def summary(name, card, cold, warm):
@@ -103,9 +150,8 @@ def summary(name, card, cold, warm):
 @pytest.mark.parametrize("name", CASES)
 def test_a_start_trains_compiled_from_a_cold_cache_and_a_warm_one(name, tmp_path, record_property):
     arch, settings = CASES[name]
-    if is_chat := settings.get("init_from") == "1.7B":
-        inputs = {"init_from": large_llama(tmp_path / "llama"), "data": conversations(tmp_path / "pairs.jsonl")}
-        settings = settings | inputs
+    if is_chat := settings.get("init_from") in BASES:
+        settings = settings | assistant_on(settings["init_from"], tmp_path)
     elif "init_from" in settings:
         settings = settings | {"init_from": small_llama(tmp_path / "llama")}
     found = dry_run(tmp_path, arch, settings)
@@ -113,47 +159,58 @@ def test_a_start_trains_compiled_from_a_cold_cache_and_a_warm_one(name, tmp_path
     record = checkpoint.latest(RunFolder(found.folder), verified=True).record
     assert record.step == 6, found.log
     assert record.execution.compile, found.log
-    assert record.execution.dtype == "bf16"
+    assert record.execution.dtype == ("fp16" if arch == "sm_75" else "bf16")
     assert record.settings.lora_rank == (16 if is_chat else 0)
     assert {"val_loss", "sample"} <= json.loads((found.folder / "metrics.jsonl").read_text().splitlines()[-1]).keys()
     assert not found.hub_calls_in_workers
 
     cold, warm = found.workers
     card = CARDS[arch]
-    record_property("summary", summary(name, card, cold, warm))
-    frames = 1 if is_chat else 2  # one block, and the loss unless its size varies with the labels
+    figures = check_plan_of_assistant(record, warm) if is_chat else ""
+    record_property("summary", summary(name, card, cold, warm) + figures)
+    frames = 2  # one block, and the loss
     frames += 2 * (name == "ngram")  # before the blocks, and after them
+    scaler_syncs = int(arch == "sm_75")  # fp16's loss scaler asks whether a gradient overflowed
     for worker in (cold, warm):
         assert not worker["graph_breaks"]
         assert not worker["recompiles"]
         assert [step["compiles"] for step in worker["steps"]] == [frames, 0, 0]
-        assert [step["syncs"] for step in worker["steps"][1:]] == [0, 0]
+        assert [step["syncs"] for step in worker["steps"][1:]] == [scaler_syncs] * 2
     assert cold["built"]["kernels"] > 0
     assert not warm["built"]
     assert warm["caches"]["autograd_cache_hit"] == frames
     assert not {"autograd_cache_miss", "autograd_cache_bypass", "fxgraph_cache_miss"} & warm["caches"].keys()
-    assert warm["steps"][0]["syncs"] == 0
+    assert warm["steps"][0]["syncs"] == scaler_syncs
 
     kernels = Counter(kernel for kernel, _, _ in warm["operations"])
-    fused_attention = kernels[f"aten._scaled_dot_product_{'efficient' if is_chat else 'flash'}_attention.default"]
+    kind = "efficient" if is_chat or arch == "sm_75" else "flash"
+    fused_attention = kernels[f"aten._scaled_dot_product_{kind}_attention.default"]
     assert fused_attention == record.settings.depth * record.settings.batch_size // record.execution.micro_batch
 
     seconds = modelled_seconds(warm["operations"], card)
     if arch == "sm_120":
         assert estimates.step_seconds(record.settings, record.parameters, "gpu") == pytest.approx(seconds, rel=0.15)
-    if is_chat:
-        planned = estimates.training_bytes(record.settings, record.parameters, "gpu", record.execution.micro_batch)
-        assert warm["peak_memory"] <= planned <= 2.5 * warm["peak_memory"]  # the plan leaves room to run eagerly
     if name in MOST:
         assert sum(size for _, size, _ in warm["operations"]) <= MOST[name][0]
         assert seconds <= MOST[name][1]
+
+
+def test_a_short_run_on_8b_trains_eagerly_as_planned(tmp_path, record_property):
+    found = dry_run(tmp_path, "sm_120", assistant_on("8B", tmp_path) | {"steps": 7, "replay": 0})
+    record = checkpoint.latest(RunFolder(found.folder)).record
+    assert record.step == 6, found.log
+    assert not (record.execution.compile or record.execution.checkpoints_activations)
+    cold, warm = found.workers
+    assert [step["syncs"] for step in warm["steps"]] == [0, 0, 0]
+    figures = summary("LoRA on 8B, eager", CARDS["sm_120"], cold, warm)
+    record_property("summary", figures + check_plan_of_assistant(record, warm))
 
 
 def test_an_assistant_replays_trains_and_reports_in_one_request_and_predicts_in_another(tmp_path, record_property):
     rows = "".join(f"Which is number {n}?,{chr(97 + n)}{n}\n" for n in range(8))
     (tmp_path / "rows.csv").write_text("question,answer\n" + rows)
     (tmp_path / "questions.csv").write_text("question\n" + "".join(f"{n:03} {'?' * 60}\n" for n in range(200)))
-    settings = {"init_from": large_llama(tmp_path / "llama"), "data": str(tmp_path / "rows.csv"), "steps": 2}
+    settings = {"init_from": large_base(tmp_path / "base", "1.7B"), "data": str(tmp_path / "rows.csv"), "steps": 2}
     found = dry_run(tmp_path, "sm_120", settings)
     record = checkpoint.latest(RunFolder(found.folder), verified=True).record
     assert record.finished and record.data.replay_digest, found.log
