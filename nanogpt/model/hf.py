@@ -50,7 +50,8 @@ class HFModel(LanguageModel):
         _avoid_host_syncs(model)
         self.pads_anywhere = model.config._attn_implementation == _CAUSAL_SDPA  # a sliding window would count padding
         self.run_block: dict[Any, Callable[..., Any]] = {type(block): type(block).forward for block in self.blocks}
-        self.is_compiled = self.recomputes = self._may_compile = False
+        self.is_compiled = self.recomputes = False
+        self._may_compile = True  # this pass. Rows of ever new shapes would each be compiled anew.
         self.train()
 
     def forward(self, batch: Batch) -> Tensor:

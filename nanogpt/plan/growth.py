@@ -148,8 +148,8 @@ def with_shape(record: Record, s: Settings) -> Record:
 
 
 def describe(before: Settings, after: Settings) -> str:
-    old, new = (f"{s.depth} layers × {s.width} ({units.count(estimates.count_parameters(s))})" for s in (before, after))
-    return f"The model grows from {old} to {new} parameters. It keeps all that it has learnt."
+    old, new = (units.count(estimates.count_parameters(s)) for s in (before, after))
+    return f"The model grows from {old} to {new} parameters, in {after.depth} layers. It keeps all that it has learnt."
 
 
 def forecast(record: Record, day: float, days: int, machine: Machine) -> Iterator[tuple[Record, float]]:
