@@ -45,7 +45,7 @@ def test_links_lead_somewhere(page):
         assert (page.parent / target).exists()
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", (page.parent / target).read_text())
-            assert anchor in [heading.lower().replace(",", "").replace(" ", "-") for heading in headings]
+            assert anchor in [re.sub("[,.]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
 @pytest.mark.slow

@@ -50,6 +50,13 @@ def test_a_baselines_rate_is_tuned_until_its_best_lies_between_two_worse(best):
 
 
 @pytest.mark.slow
+def test_bench_sets_our_speed_beside_the_baselines():
+    results = cli_json("bench", "--only=speed", "--rounds=1", *flags(compile=False, tokenizer="bytes"))
+    assert set(results["speed"]) == {"ours", "gpt2", "nanochat"}
+    assert "tokens a second" in "\n".join(lines(results))
+
+
+@pytest.mark.full
 def test_bench_reports_every_part_with_no_hub_gradio_or_datasets(hub, tmp_path, monkeypatch):
     for name in ("gradio", "spaces", "datasets"):  # on the path, so that the benchmark's own processes lack them too
         (tmp_path / "hidden" / name).mkdir(parents=True)

@@ -110,7 +110,7 @@ def test_the_same_command_after_a_failed_last_push_only_pushes(hub):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.full) for n in (1, 2))])
 def test_whatever_was_reported_as_saved_opens_and_gives_the_same_replies(
     seed, assistant, hub, home, monkeypatch, tmp_path
 ):

@@ -73,7 +73,7 @@ def test_manual_attention_agrees_with_torchs():
         )
 
 
-@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.full)])
 def test_bf16_gradients_point_as_fp32_ones_do(compiled):
     inputs, targets = torch.randint(300, (2, 3, 24), generator=torch.Generator().manual_seed(1))
     gradients = []

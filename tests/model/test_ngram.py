@@ -38,7 +38,7 @@ def test_logits_agree_with_the_modelling_file(rows):
     torch.testing.assert_close(logits(ours, tokens), hf(tokens).logits, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.full)])
 def test_gradients_agree_with_the_modelling_file(compiled):
     ours, hf = both()
     if compiled:

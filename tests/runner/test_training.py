@@ -24,7 +24,7 @@ FINEWEB = "HuggingFaceFW/fineweb-edu:sample-10BT"
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("how", ["--no-compile", "--compile"])
+@pytest.mark.parametrize("how", ["--no-compile", pytest.param("--compile", marks=pytest.mark.full)])
 def test_uneven_chunks_across_restarts_and_the_hub_equal_one_chunk(hub, home, token, monkeypatch, how):
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
     add_fineweb(hub, documents(120, words=20), group=5)
@@ -143,10 +143,9 @@ def test_pickles_and_remote_code_are_refused(hub):
 
 @pytest.mark.slow
 @pytest.mark.pretrained
+@pytest.mark.full
 @pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"])
-def test_fine_tuning_starts_at_the_loss_of_transformers_and_lowers_it(real_model, tmp_path, request, name):
-    if "SmolLM2" in name and not request.config.getoption("--full"):
-        pytest.skip("it writes gigabytes of checkpoints, so it needs --full")
+def test_fine_tuning_starts_at_the_loss_of_transformers_and_lowers_it(real_model, tmp_path, name):
     folder = real_model(name)
     (tmp_path / "a.txt").write_text(sample_text()[:1500] * 8)
     trained(init_from=name, data=str(tmp_path / "a.txt"), steps=3, until=0, context=32, warmup_steps=0, device="cpu")
