@@ -7,7 +7,9 @@ that has ended leaves the batch, and a reply that can only be one of the choices
 import itertools
 from collections.abc import Callable, Container, Sequence
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
@@ -26,9 +28,13 @@ def greedy(
     stop_ids: Container[int],
     vocabulary: int,
     choices: Sequence[Ids] = (),
+    variants: int = 1,
     before_step: Callable[[], object] = lambda: None,
 ) -> list[Ids]:
-    """Each reply, without its stop id. Given `choices`, which each end with a stop id, a reply is one of them."""
+    """Each reply, without its stop id. Given `choices`, which each end with a stop id, a reply is one of them.
+
+    A prompt gets as many replies in a row as there are `variants`. They begin with its likeliest first tokens.
+    """
     device, cache = next(model.parameters()).device, None
     shared = _shared_length(prompts) if model.pads_anywhere else 0
     if shared:
@@ -36,9 +42,9 @@ def greedy(
         cache = model.select_rows(cache, torch.zeros(len(prompts), dtype=torch.long, device=device))
     rests = [torch.tensor(prompt[shared:]) for prompt in prompts]
     padded = pad_sequence(rests, batch_first=True, padding_value=-1, padding_side="left").to(device)
-    tokens, is_real = padded.clamp(min=0), torch.nn.functional.pad(padded >= 0, (shared, 0), value=True)
+    tokens, is_real = padded.clamp(min=0), F.pad(padded >= 0, (shared, 0), value=True)
 
-    replies: list[Ids] = [[] for _ in prompts]
+    replies: list[Ids] = [[] for _ in range(len(prompts) * variants)]
     running = replies  # those in the batch
     while running:
         before_step()
@@ -46,7 +52,12 @@ def greedy(
         if choices:
             _extend_within(choices, running, logits)
         else:
-            for reply, token in zip(running, logits[:, :vocabulary].argmax(dim=1).tolist(), strict=True):
+            picked = logits[:, :vocabulary].argmax(dim=1)
+            if len(running) > len(logits):
+                picked = logits[:, :vocabulary].topk(variants).indices.flatten()
+                copies = torch.arange(len(logits), device=device).repeat_interleave(variants)
+                cache, is_real = model.select_rows(cache, copies), is_real[copies]
+            for reply, token in zip(running, picked.tolist(), strict=True):
                 reply.append(token)
         rows = [row for row, reply in enumerate(running) if reply[-1] not in stop_ids and len(reply) < max_tokens]
         if 0 < len(rows) < len(running):
@@ -54,8 +65,21 @@ def greedy(
             cache, is_real = model.select_rows(cache, kept), is_real[kept]
         running = [running[row] for row in rows]
         tokens = torch.tensor([reply[-1:] for reply in running], device=device)
-        is_real = torch.nn.functional.pad(is_real, (0, 1), value=True)
+        is_real = F.pad(is_real, (0, 1), value=True)
     return [reply[:-1] if reply[-1] in stop_ids else reply for reply in replies]
+
+
+@torch.inference_mode()
+def log_probabilities(model: LanguageModel, sequences: Sequence[tuple[Ids, np.ndarray]]) -> list[float]:
+    """For ids and whether each is a label: that of all the labels together."""
+    device, found = next(model.parameters()).device, []
+    for start in range(0, len(sequences), _ROWS_OF_LOGITS):
+        columns = zip(*sequences[start : start + _ROWS_OF_LOGITS], strict=True)
+        ids, is_label = (pad_sequence([*map(torch.tensor, x)], batch_first=True).to(device) for x in columns)
+        mask = is_label[:, 1:]
+        losses = F.cross_entropy(model.logits_at(ids[:, :-1], mask), ids[:, 1:][mask], reduction="none")
+        found += (-losses.new_zeros(mask.shape).masked_scatter(mask, losses).sum(dim=1)).tolist()
+    return found
 
 
 @torch.inference_mode()

@@ -225,9 +225,12 @@ class GPT(LanguageModel):
         self.load_state_dict(weights, assign=True)
         self.tile_loss: TileFunction = tile_loss
 
-    def forward(self, batch: Batch) -> Tensor:
+    def forward(self, batch: Batch, *, per_token: bool = False) -> Tensor:
         """Its loss is fused with the head, and takes no soft labels."""
         hidden = self.hidden(batch.inputs, positions=batch.positions).flatten(0, 1)
+        if per_token:
+            logits = self.logits(hidden)
+            return F.cross_entropy(logits, batch.labels.flatten(), reduction="none").view_as(batch.labels)
         return head_loss(hidden, self.lm_head.weight, batch.labels.flatten(), self.tile_loss)
 
     def hidden(self, tokens: Tensor, cache: list[KVCache] | None = None, positions: Tensor | None = None) -> Tensor:

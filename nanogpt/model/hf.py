@@ -54,14 +54,18 @@ class HFModel(LanguageModel):
         self._may_compile = True  # this pass. Rows of ever new shapes would each be compiled anew.
         self.train()
 
-    def forward(self, batch: Batch) -> Tensor:
+    def forward(self, batch: Batch, *, per_token: bool = False) -> Tensor:
         if batch.packed is None:
             self._may_compile = True
             logits = self.hf(batch.inputs, use_cache=False).logits
-            return (self.train_loss if self.training else _loss)(logits.flatten(0, 1), batch.labels.flatten())
-        losses = [self._loss_at(places, logits, batch) for places, logits in self.labelled_logits(batch)]
-        # Without a label it must still depend on every weight, for DistributedDataParallel.
-        return torch.stack(losses or [0 * x.sum() for x in self.parameters() if x.requires_grad]).sum()
+            return (self.train_loss if self.training else _loss)(logits.flatten(0, 1), batch.labels.flatten()).sum()
+        passes = [(places, self._loss_at(places, logits, batch)) for places, logits in self.labelled_logits(batch)]
+        if not passes:  # it must still depend on every weight, for DistributedDataParallel
+            return torch.stack([0 * x.sum() for x in self.parameters() if x.requires_grad]).sum()
+        places, losses = map(torch.cat, zip(*passes, strict=True))
+        if per_token:
+            return losses.new_zeros(batch.labels.numel()).index_copy(0, places, losses).view_as(batch.labels)
+        return losses.sum()
 
     def _loss_at(self, places: Tensor, logits: Tensor, batch: Batch) -> Tensor:
         parts = (batch.labels, batch.soft_labels, batch.probabilities)
@@ -168,12 +172,12 @@ def _loss(
 ) -> Tensor:
     """Cross-entropy, or where there are soft labels the KL divergence from them, with all other tokens as one more."""
     if soft_labels is None or probabilities is None:
-        return F.cross_entropy(logits.float(), labels, ignore_index=IGNORED, reduction="sum")
+        return F.cross_entropy(logits.float(), labels, ignore_index=IGNORED, reduction="none")
     log_q = logits.float().log_softmax(dim=1).gather(1, torch.cat((labels[:, None], soft_labels), dim=1))
     hard, soft = log_q[:, 0], log_q[:, 1:]
     p_rest, q_rest = ((1 - x.sum(dim=1, keepdim=True)).clamp(min=1e-6) for x in (probabilities, soft.exp()))
     divergence = F.kl_div(torch.cat((soft, q_rest.log()), 1), torch.cat((probabilities, p_rest), 1), reduction="none")
-    return torch.where(probabilities[:, 0] > 0, SOFT_WEIGHT * divergence.sum(dim=1), -hard).sum()
+    return torch.where(probabilities[:, 0] > 0, SOFT_WEIGHT * divergence.sum(dim=1), -hard)
 
 
 def from_config(config: dict[str, Any], seed: int) -> HFModel:

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -65,6 +66,12 @@ def packed_mask(positions: Tensor, start: int = 0) -> Tensor:
     return ((distance >= 0) & (distance <= positions[:, start:, None]))[:, None]
 
 
+def sent(array: np.ndarray, device: torch.device) -> Tensor:
+    """The host does not wait for the copy."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
 def positions_of(is_real: Tensor) -> Tensor:
     """Padding does not count. On the left, each entry of it is thus a sequence of its own."""
     return (is_real.cumsum(dim=1) - 1).clamp(min=0)
@@ -76,8 +83,8 @@ class LanguageModel(nn.Module, ABC):
     pads_anywhere = False  # `next_logits` takes padding inside a row too, and not only on its left
 
     @abstractmethod
-    def forward(self, batch: Batch) -> Tensor:
-        """The loss summed over the labels that are not ignored."""
+    def forward(self, batch: Batch, *, per_token: bool = False) -> Tensor:
+        """The loss summed over the labels that are not ignored. `per_token`, that of each label of packed rows."""
 
     @abstractmethod
     def next_logits(self, tokens: Tensor, cache: Any = None, is_real: Tensor | None = None) -> tuple[Tensor, Any]:

@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.integrations.sdpa_attention import sdpa_attention_forward as sdpa
 
 from nanogpt.data.chat.prefix_tree import PrefixTree, conversations, label_places
-from nanogpt.model.interface import packed_mask
+from nanogpt.model.interface import packed_mask, sent
 
 MOST_PADDING = 0.25  # of a pass that has a row for each conversation
 ALIGNMENT = 8  # of the number of nodes, for a GPU's matmuls. A compiled block would also take a size of 1 as special.
@@ -57,7 +58,14 @@ def attention(
     module: nn.Module, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, tree: Any = None, **options: Any
 ) -> tuple[Tensor, None]:
     """For `transformers`' `AttentionInterface`. `q`, `k` and `v` are (batch, heads, time, head_width)."""
-    return (tree.attend(module, q, k, v, **options), None) if tree else sdpa(module, q, k, v, attention_mask, **options)
+    if tree:
+        return tree.attend(module, q, k, v, **options), None
+    if q.size(2) == 1 and attention_mask is not None:
+        # A step of decoding. With a mask, `sdpa` would copy each cached key for every head that shares it.
+        grouped = q.reshape(len(q), k.size(1), -1, q.size(3))
+        y = F.scaled_dot_product_attention(grouped, k, v, attention_mask, scale=options.get("scaling"))
+        return y.reshape(len(q), 1, q.size(1), -1), None
+    return sdpa(module, q, k, v, attention_mask, **options)
 
 
 class Pass(NamedTuple):
@@ -77,9 +85,9 @@ def as_tree(rows: np.ndarray, positions: Tensor, *, is_compiled: bool) -> Iterat
     if device.type == "cpu" and not is_compiled:
         places, attends = torch.from_numpy(tree.places), _one_by_one(tree)
     else:
-        places = _sent(np.pad(tree.places, (0, -len(tree.places) % ALIGNMENT)), device)
-        attends = InRows(places, _sent(tree.nodes, device).view_as(positions), packed_mask(positions))
-    yield Pass(places[None], _sent(labelled, device), _sent(tree.nodes[labelled], device), attends)
+        places = sent(np.pad(tree.places, (0, -len(tree.places) % ALIGNMENT)), device)
+        attends = InRows(places, sent(tree.nodes, device).view_as(positions), packed_mask(positions))
+    yield Pass(places[None], sent(labelled, device), sent(tree.nodes[labelled], device), attends)
 
 
 def _one_by_one(tree: PrefixTree) -> OneByOne:
@@ -101,10 +109,5 @@ def as_padded_rows(rows: np.ndarray, device: torch.device) -> Iterator[Pass]:
         starts, is_real = np.array([span.start for span in spans[:count]]), time < lengths[:count, None]
         places = starts[:, None] + time * is_real
         outputs = np.flatnonzero(is_real & np.isin(places, labelled))
-        yield Pass(_sent(places, device), _sent(places.ravel()[outputs], device), _sent(outputs, device))
+        yield Pass(sent(places, device), sent(places.ravel()[outputs], device), sent(outputs, device))
         del spans[:count]
-
-
-def _sent(array: np.ndarray, device: torch.device) -> Tensor:
-    tensor = torch.from_numpy(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
