@@ -25,6 +25,7 @@ _MAX_NUMBER = 10**15  # of any setting, so that no product of settings overflows
 Seconds = Annotated[float, BeforeValidator(lambda v: parse_duration(v) if isinstance(v, str) else v)]
 Precision = Literal["fp32", "bf16", "fp16"]
 DeviceKind = Literal["cpu", "gpu"]
+Objective = Literal["sft", "dpo", "documents"]
 CompileMode = Literal["default", "max-autotune"]
 Overrides = Mapping[str, Any]  # settings as a user gave them: any subset, not yet checked
 
@@ -61,6 +62,11 @@ class Settings(BaseModel):
 
     # Data
     data: str = setting(FINEWEB_EDU, "A file, folder, glob, Hub dataset `OWNER/NAME[:CONFIG]`, or `sample`.")
+    objective: Objective | None = setting(
+        None,
+        "`sft` learns the text or the answers, `dpo` preferred answers, and `documents` to answer questions about "
+        "the text. Unless set, a chat model learns pairs by `dpo`, and all else is `sft`.",
+    )
     val_data: str | None = setting(None, "Data to validate on, instead of a held-out share of `data`.")
     split: str | None = setting(None, "The split of a Hub dataset to train on. `train` unless set.")
     text_column: str | None = setting(None, "The column or key that holds the text. Detected unless set.")
@@ -100,6 +106,7 @@ class Settings(BaseModel):
     embedding_lr: float = setting(0.4, "Peak learning rate of the embedding. Automatic unless set.", ge=0)
     head_lr: float = setting(0.01, "Peak learning rate of the head, biases and norms. Automatic unless set.", ge=0)
     ngram_lr: float | None = setting(None, "Peak learning rate of the n-gram tables. Automatic unless set.", ge=0)
+    dpo_beta: float = setting(0.1, "DPO's beta. A larger one keeps the model nearer to what it was.", gt=0, le=10)
     momentum: float = setting(0.9, "Momentum of Muon and AdaMuon.", ge=0, lt=1)
     beta1: float = setting(0.7, "AdamW's first beta.", ge=0, lt=1)
     beta2: float = setting(0.99, "AdamW's second beta.", ge=0, lt=1)
@@ -136,12 +143,26 @@ class Settings(BaseModel):
     deterministic: bool = setting(False, "Make GPU results exactly repeatable, at some cost in speed.", free=True)
 
     @property
+    def sides(self) -> int:
+        """The rows that one sequence of the batch takes. Pairs have a row for each of their answers."""
+        return 2 if self.objective == "dpo" else 1
+
+    @property
+    def rows_per_step(self) -> int:
+        return self.sides * self.batch_size
+
+    @property
     def tokens_per_step(self) -> int:
-        return self.batch_size * self.context
+        return self.rows_per_step * self.context
+
+    @property
+    def replay_share(self) -> float:
+        """DPO needs none, since its reference keeps the model near to what it was."""
+        return 0 if self.objective == "dpo" else self.replay
 
     def epoch_length(self, data_tokens: int) -> float:
         """In steps."""
-        return min(data_tokens / (self.batch_size * (self.context + 1)), self.epoch_steps or math.inf)
+        return min(data_tokens / (self.rows_per_step * (self.context + 1)), self.epoch_steps or math.inf)
 
     def steps_in_epochs(self, data_tokens: int) -> int | None:
         return max(1, math.floor(self.epochs * self.epoch_length(data_tokens))) if self.epochs else None

@@ -107,13 +107,13 @@ def open_file(source: Source, file: File) -> Iterator[IO[bytes]]:
 
 
 def read_split(source: Source, reading: ReadOptions) -> Iterator[Piece]:
-    """All of a split that is not parquet, through `datasets`."""
+    """All of a split that cannot be read in place, through `datasets`."""
     split = source.hub
     assert split is not None
     if (total := sum(file.size for file in source.files)) > MAX_CONVERTED_BYTES:
         raise UserError(
-            f"{source.name} is {size(total)} and not parquet, so it cannot be streamed, and at most "
-            f"{size(MAX_CONVERTED_BYTES)} is converted. Choose a smaller config or split, or a parquet copy."
+            f"{source.name} is {size(total)}, and at most {size(MAX_CONVERTED_BYTES)} is converted. Only text or "
+            "conversations in parquet can be streamed. Choose a smaller config or split, or a parquet copy."
         )
 
     def values() -> Iterator[tuple[str, Any]]:

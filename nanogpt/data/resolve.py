@@ -88,17 +88,19 @@ def local_files(name: str, reading: ReadOptions) -> list[Path]:
 
 def keep_source(name: str, pieces: Iterator[Piece], copy: Path) -> Source:
     """Store a source that cannot be read again later, such as an upload, in `copy`."""
-    _, is_chat = write_shard(pieces, copy, name, cut_finer=True)
+    _, objective = write_shard(pieces, copy, name, cut_finer=True)
     file = File(path=copy.name, size=copy.stat().st_size, digest=digest(copy))
-    return Source(name=name, files=(file,), copy_name=copy.name, kept=True, chat=ChatColumns() if is_chat else None)
+    chat = ChatColumns() if objective else None
+    return Source(name=name, files=(file,), copy_name=copy.name, kept=True, chat=chat, objective=objective or "sft")
 
 
 def _converted(source: Source, pieces: Iterator[Piece], reading: ReadOptions, copy: Path) -> Source:
-    text_digest, is_chat = write_shard(pieces, copy, source.name, cut_finer=True)
+    text_digest, objective = write_shard(pieces, copy, source.name, cut_finer=True)
     column = reading.chosen[0] if len(reading.chosen) == 1 else reading.column
     pinned = {"copy_name": copy.name, "copy_digest": digest(copy), "text_digest": text_digest}
-    chat = (reading.chat or ChatColumns()) if is_chat else None
-    return source.model_copy(update=pinned | {"chat": chat, "column": column, "masked": reading.masked})
+    chat = (reading.chat or ChatColumns()) if objective else None
+    read = {"chat": chat, "objective": objective or "sft", "column": column, "masked": reading.masked}
+    return source.model_copy(update=pinned | read)
 
 
 def _resolve_hub(source: Source, reading: ReadOptions, copy: Path) -> Source:

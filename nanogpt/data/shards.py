@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
+from nanogpt.config.settings import Objective
 from nanogpt.data.readers import Piece
 from nanogpt.data.readers.columns import ENDS
 from nanogpt.data.readers.parquet import CONVERSATION, ParquetShard
@@ -76,18 +77,20 @@ class TokenShard:
 Shard = ParquetShard | TokenShard
 
 
-def write_shard(pieces: Iterable[Piece], path: Path, name: str, *, cut_finer: bool = False) -> tuple[str, bool]:
+def write_shard(
+    pieces: Iterable[Piece], path: Path, name: str, *, cut_finer: bool = False
+) -> tuple[str, Objective | None]:
     """Write `pieces` of the source `name` as parquet that `ParquetShard` reads. The write is atomic.
 
-    Returns a digest of the pieces and their blocks, which fix a run's tokens and their order, and whether they are
-    conversations.
+    Returns a digest of the pieces and their blocks, which fix a run's tokens and their order, and for
+    conversations what they are for.
     """
     blocks, digest = _blocks(_finer_if_small(pieces) if cut_finer else pieces), xxhash.xxh3_128()
     first = next(blocks, None)
     if first is None:
         raise UserError(f"{name} has no text in it.")
     is_text = isinstance(first[0].content, str)
-    is_chat = isinstance(first[0].content, Conversation)
+    is_chat = (objective := _objective(first[0])) is not None
     column = (CONVERSATION if is_chat else "text", pa.string()) if is_text else ("input_ids", pa.list_(pa.uint32()))
     schema = pa.schema([column, (ENDS, pa.bool_())])
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -96,13 +99,19 @@ def write_shard(pieces: Iterable[Piece], path: Path, name: str, *, cut_finer: bo
         for block in itertools.chain([first], blocks):
             if any(isinstance(piece.content, Conversation) != is_chat for piece in block):
                 raise UserError(f"{name} mixes conversations with plain text. Train on one or the other.")
+            if any((_objective(piece) == "dpo") != (objective == "dpo") for piece in block):
+                raise UserError(f"{name} mixes pairs with single answers. Train on the answers, then add the pairs.")
             if any(isinstance(piece.content, str) != is_text for piece in block):
                 raise UserError(f"{name} mixes text with token ids. Train on one or the other.")
             out.write_table(pa.table([list(values) for values in zip(*block, strict=True)], schema=schema))
             digest.update(repr([(len(content), bool(ends)) for content, ends in block]).encode())
             for content, _ in block:
                 digest.update(content.encode() if isinstance(content, str) else content.astype("<u4").tobytes())
-    return digest.hexdigest(), is_chat
+    return digest.hexdigest(), objective
+
+
+def _objective(piece: Piece) -> Objective | None:
+    return piece.content.objective if isinstance(piece.content, Conversation) else None
 
 
 def is_readable(path: Path) -> bool:

@@ -7,7 +7,7 @@ from pathlib import Path
 import xxhash
 from pydantic import BaseModel, ConfigDict, Field
 
-from nanogpt.config.settings import SAMPLE
+from nanogpt.config.settings import SAMPLE, Objective
 from nanogpt.data.readers.records import ChatColumns, Layout
 from nanogpt.errors import Remedy, UserError
 
@@ -58,12 +58,13 @@ class Source(FrozenModel):
     rules: int = Field(RULES, le=RULES)
     # The run's converted copy of a source that cannot be read in place. A record may come from the Hub, so
     # only these names are allowed.
-    copy_name: str | None = Field(None, pattern=r"^(train|validation)(-[0-9]{1,19}){0,2}\.parquet$")
+    copy_name: str | None = Field(None, pattern=r"^(train|validation|resting)(-[0-9]{1,19}){0,2}\.parquet$")
     kept: bool = False  # there is no original, as with an upload, so `files` describes the copy
     copy_digest: str = Field("", exclude_if=operator.not_)  # of the copy's bytes, if the run recorded it
     text_digest: str = Field("", exclude_if=operator.not_)  # of its pieces, however they are stored; likewise
     masked: bool = Field(False, exclude_if=operator.not_)  # token ids whose attention_mask is 0 are left out
     chat: ChatColumns | None = Field(None, exclude_if=operator.not_)  # set if it holds conversations
+    objective: Objective = Field("sft", exclude_if=lambda name: name == "sft")  # what its rows are for
     layout: Layout | None = Field(None, exclude_if=operator.not_)  # of conversations that are read in place
 
     @property

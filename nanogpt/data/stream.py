@@ -87,7 +87,11 @@ def token_stream(
 ) -> Generator[tuple[Cursor, Tokens], None, None]:
     """The tokens from `start` on, a window at a time, each with the cursor of its first token."""
     lead = start.offset % row  # tokens before the window's first whole row; a cursor is always at a row's start
-    for cursor, documents in _shuffled_windows(corpus, held_out, seed, start, lambda each: tokenize(each, tokenizer)):
+
+    def encode(block: ShardBlock) -> Iterator[Tokens]:
+        return tokenize(training_pieces(corpus, block, held_out), tokenizer)
+
+    for cursor, documents in _shuffled_windows(corpus, seed, start, encode):
         tokens = np.concatenate([np.empty(0, tokenizer.dtype), *documents])
         _shuffle_rows(tokens[lead:], row, seed, cursor)
         yield cursor, tokens[cursor.offset :]
@@ -103,23 +107,36 @@ def chat_stream(
     start: Cursor,
     replay: Replay | None = None,
 ) -> Generator[tuple[Cursor, Tokens], None, None]:
-    """As `token_stream`. A window's conversations are shuffled and packed into whole rows, and the rows shuffled."""
+    def render(block: ShardBlock) -> Iterator[Rendered]:
+        return Fitter(template, row).fit(conversations_in(training_pieces(corpus, block, held_out)))
 
-    def render(pieces: list[Piece]) -> Iterator[Rendered]:
-        return Fitter(template, row).fit(conversations_in(pieces))
+    def rows(conversations: list[Rendered], cursor: Cursor) -> Tokens:
+        return pack(replay.mixed_into(conversations, seed, *cursor[:3], 2) if replay else conversations, row)
 
-    for cursor, conversations in _shuffled_windows(corpus, held_out, seed, start, render):
-        tokens = pack(replay.mixed_into(conversations, seed, *cursor[:3], 2) if replay else conversations, row).ravel()
+    return packed_stream(corpus, seed, row, start, render, rows)
+
+
+def packed_stream(
+    corpus: Corpus,
+    seed: int,
+    row: int,
+    start: Cursor,
+    render: Callable[[ShardBlock], Iterable[T]],
+    rows: Callable[[list[T], Cursor], Tokens],
+) -> Generator[tuple[Cursor, Tokens], None, None]:
+    """As `token_stream`. A window's examples are shuffled and packed into whole rows, and the rows shuffled."""
+    for cursor, examples in _shuffled_windows(corpus, seed, start, render):
+        tokens = rows(examples, cursor).ravel()
         _shuffle_rows(tokens, row, seed, cursor)
         yield cursor, tokens[cursor.offset :]
 
 
 def _shuffled_windows(
-    corpus: Corpus, held_out: Sequence[Span], seed: int, start: Cursor, encode: Callable[[list[Piece]], Iterable[T]]
+    corpus: Corpus, seed: int, start: Cursor, encode: Callable[[ShardBlock], Iterable[T]]
 ) -> Iterator[tuple[Cursor, list[T]]]:
     @functools.lru_cache(maxsize=WINDOW_BLOCKS)  # a small corpus is a single window, repeated each epoch
     def encoded(block: ShardBlock) -> list[T]:
-        return list(encode(training_pieces(corpus, block, held_out)))
+        return list(encode(block))
 
     with ThreadPoolExecutor(WINDOW_BLOCKS) as pool:
         for number, (cursor, blocks) in enumerate(windows(corpus, seed, start)):

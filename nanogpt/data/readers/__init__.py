@@ -11,6 +11,7 @@ from nanogpt.data.readers.delimited import read_delimited
 from nanogpt.data.readers.documents import DOCUMENT_FORMATS, read_document, read_plain
 from nanogpt.data.readers.excel import read_excel
 from nanogpt.data.readers.json_records import read_json, read_json_lines
+from nanogpt.data.readers.pairs import PairRow, holds_pairs, with_prompts_apart
 from nanogpt.data.readers.parquet import read_parquet
 from nanogpt.data.readers.records import Located, Piece, ReadOptions
 from nanogpt.errors import UserError
@@ -89,8 +90,13 @@ def read(path: Path, reading: ReadOptions) -> Iterator[Piece]:
 def contents_of(records: Iterable[Located], file: str, reading: ReadOptions) -> Iterator[Piece]:
     remaining = iter(records)
     first = list(itertools.islice(remaining, LOOK_AHEAD))
+    if are_pairs := reading.takes_pairs and holds_pairs(record for _, record in first):
+        first, remaining = list(with_prompts_apart(first)), with_prompts_apart(remaining)
     layout, records = show_layout(file, first, reading), itertools.chain(first, remaining)
-    yield from conversations_of(records, layout, file, reading) if layout else pieces_of(records, file, reading)
+    if layout:
+        yield from conversations_of(records, layout, file, reading, PairRow if are_pairs else None)
+    else:
+        yield from pieces_of(records, file, reading)
 
 
 def refuse_unread(path: Path, format: str) -> None:

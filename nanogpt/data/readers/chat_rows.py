@@ -1,7 +1,7 @@
 """Reads each record as a conversation, with all that its answer depends on, and says what is left out."""
 
 import json
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -25,14 +25,15 @@ from nanogpt.errors import Remedy, UserError
 _BAD, _EMPTY = "whose answer is marked as bad", "with no prompt or no response"
 
 
-def conversations_of(records: Iterable[Located], layout: Layout, file: str, reading: ReadOptions) -> Iterator[Piece]:
+def conversations_of(
+    records: Iterable[Located], layout: Layout, file: str, reading: ReadOptions, kind: "type[Row] | None" = None
+) -> Iterator[Piece]:
     """One piece for each conversation."""
-    passed_over: Counter[str] = Counter()
-    first: dict[str, str] = {}
+    passed_over: dict[str, list[str]] = defaultdict(list)  # places, by the reason
     is_read: dict[str, bool] = {}  # for each column, in any record
     long = []
     for place, record in records:
-        row = Row(record, layout, f"{file}, {place}")
+        row = (kind or Row)(record, layout, f"{file}, {place}")
         messages = row.messages(reading.rules)
         is_read |= {key: key not in row.left or is_read.get(key, False) for key in record}
         if messages:
@@ -40,8 +41,7 @@ def conversations_of(records: Iterable[Located], layout: Layout, file: str, read
             long += [place] * (len(conversation) > LONG_CONVERSATION)
             yield Piece(conversation, True)
         else:
-            passed_over[why := _BAD if row.is_bad else _EMPTY] += 1
-            first.setdefault(why, place)
+            passed_over[row.fault].append(place)
     if layout.system and usual_name(layout.system) not in map(usual_name, is_read):
         raise ChatColumnsNeeded(f"{file} has no column called {layout.system!r}.", list(is_read))
     own = {usual_name(name) for name in layout[:3] if name}
@@ -51,10 +51,10 @@ def conversations_of(records: Iterable[Located], layout: Layout, file: str, read
         may_matter = any(not kind_of(key) and plain_name(key) not in ROW_NAMES for key in left)
         way = " If the answers depend on a column, name it `context`." * may_matter
         reading.say_once(f"{file}: left out {listed(left)}.{way}", f"left {left}")
-    for why, count in passed_over.items():
-        reading.say_once(
-            f"{file}: passed over {count:,} {'row' if count == 1 else 'rows'} {why}, first at {first[why]}."
-        )
+    for why, (first, *later) in passed_over.items():
+        then = f" Also at {', '.join(later[:4])}{' and more' * (len(later) > 4)}." * bool(later)
+        rows = f"{len(later) + 1:,} row{'s' * bool(later)}"
+        reading.say_once(f"{file}: passed over {rows} {why}, first at {first}.{then}")
     if long:
         reading.say_once(
             f"{file}: {len(long):,} {'conversation is' if len(long) == 1 else 'conversations are'} over "
@@ -67,7 +67,7 @@ class Row:
     """One record. Each column that is read is taken out of `left`."""
 
     def __init__(self, record: Record, layout: Layout, where: str) -> None:
-        self.left, self.is_bad = dict(record), False
+        self.left, self.fault = dict(record), _EMPTY  # why it gives no messages, if it does not
         self._layout, self._where = layout, where
 
     def messages(self, rules: Rules) -> list[Message]:
@@ -94,7 +94,7 @@ class Row:
             turns[-1] |= {"reasoning_content": "\n\n".join(thoughts)} if thoughts else {}
         is_chosen = any(kind_of(key) == "chosen" for key in columns - self.left.keys())
         is_marked = bool(turns) and self._is_marked(turns[-1]["content"], is_chosen=is_chosen)
-        self.is_bad = is_marked or any("weight" in turn for turn in turns)
+        self.fault = _BAD if is_marked or any("weight" in turn for turn in turns) else _EMPTY
         return [] if is_marked else _to_last_target(turns, self._where)
 
     def _named(self, name: str | None, *, required: bool = True) -> Any:

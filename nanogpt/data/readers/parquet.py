@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 from nanogpt.data.readers.chat_rows import Row, conversations_of
 from nanogpt.data.readers.columns import ENDS, LOOK_AHEAD, MASK, choose_column, plain_name, show_column
 from nanogpt.data.readers.conversations import kind_of, show_layout
+from nanogpt.data.readers.pairs import holds_pairs
 from nanogpt.data.readers.records import Conversation, Layout, Located, Piece, ReadOptions, Record, Rules
 from nanogpt.errors import UserError
 from nanogpt.io.unpacking import check_repeats
@@ -104,6 +105,8 @@ def shard_in_place(name: str, open_file: Opener, reading: ReadOptions, *, takes_
     with _decoding(name), open_file() as file:
         parquet = _streamed(file)
         first, schema = list(itertools.islice(_records(parquet, reading), LOOK_AHEAD)), parquet.schema_arrow
+    if reading.takes_pairs and holds_pairs(record for _, record in first):
+        return None
     if layout := show_layout(name, first, reading):
         if not takes_chat:
             return None

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from nanogpt.config.settings import Overrides
+from nanogpt.config.settings import Objective, Overrides
 from nanogpt.data.tokenizer import cut
 from nanogpt.errors import Notify, Remedy, UserError
 from nanogpt.io.files import read_text
@@ -38,6 +38,11 @@ class Conversation(str):
     @property
     def messages(self) -> list[Message]:
         return list(json.loads(self))
+
+    @property
+    def objective(self) -> Objective:
+        """By the keys of its answer. Inside a text, JSON escapes the quotes."""
+        return "dpo" if '"rejected": {' in self else "documents" if '"source": "' in self else "sft"
 
 
 class ChatColumns(NamedTuple):
@@ -108,6 +113,7 @@ class ReadOptions:
     sheet: str | None = None  # of a workbook
     rules: Rules = TODAYS_RULES
     for_assistant: bool = False  # the model that will learn from it chats, so a table is taken to hold conversations
+    takes_pairs: bool = False  # a chosen answer is read with its rejected one, if the file has those
     said: set[str] = field(default_factory=set)  # what has been said of conversations, so that it is said once
 
     @classmethod
