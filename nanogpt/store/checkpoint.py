@@ -102,7 +102,7 @@ class Checkpoint:
         """The run's own, or another `kind` with the run's tokenizer, context and system prompt."""
         record, tokenizer = self.record, Tokenizer.load(self.folder)
         s, rules = record.settings, record.data.train.rules
-        return (kind or record.task)(tokenizer, s.context, record.system_prompt, rules, s.replay)
+        return (kind or record.task)(tokenizer, s.context, record.system_prompt, rules, s.replay_share)
 
     def add_system_prompt(self) -> None:
         """Write it into a snapshot's chat template, for whatever chats with the model or exports it. A run's own files

@@ -1,6 +1,7 @@
 """A run's length, as a list of phases. Steps, epochs, a budget, an open end and Train more each come down to one."""
 
 import math
+import operator
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, FiniteFloat
@@ -54,6 +55,7 @@ class Phase(FrozenModel):
     rate: Rate
     is_averaged: bool = False  # the saved model is an average of the weights since `start`
     grown_from: Shape | None = None  # if the model grew at `start`. Its optimizer began anew there.
+    has_other_loss: bool = Field(False, exclude_if=operator.not_)  # it went over to DPO at `start`, or back. Likewise.
 
     # A phase that is limited in device time estimates its end from the measured speed, until the rate must fall.
     seconds: Seconds | None = None

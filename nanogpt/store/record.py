@@ -1,5 +1,6 @@
 """run.json: a checkpoint's state other than its tensors."""
 
+import itertools
 import math
 import operator
 import re
@@ -9,6 +10,7 @@ from pydantic import Field, FiniteFloat, field_validator
 
 from nanogpt.config.settings import MAX_STEPS, Precision, Settings
 from nanogpt.data.corpus import Cursor
+from nanogpt.data.replay import SLOT
 from nanogpt.data.source import FrozenModel, Source
 from nanogpt.data.stream import Span
 from nanogpt.data.tasks import Task, task_of
@@ -23,6 +25,20 @@ SetAsideName = Annotated[str, Field(pattern=r"^set-aside/step-[0-9a-f-]{1,60}$")
 Lineage = dict[str, Count]  # a vector clock: start_id -> how many checkpoints that Start saved
 
 
+class Resting(FrozenModel):
+    """An assistant's answers while it learns from pairs, or the other way round. More such rows join these."""
+
+    source: Source
+    held_out: Count  # its first rows
+
+    @field_validator("source")
+    @classmethod
+    def _check_source(cls, source: Source) -> Source:
+        if not (source.kept and source.copy_name and source.files):
+            raise ValueError("the resting rows are not the run's own")
+        return source
+
+
 class Data(FrozenModel):
     train: Source
     validation: Source | None  # None if it is `validation_rows` of `train`
@@ -33,6 +49,9 @@ class Data(FrozenModel):
     tokens: Count  # in an epoch
     replay_digest: str | None = None  # of the table of general replies, once a step has used it
     corrections: tuple[str, ...] = ()  # the ids of those that have been added to `train`
+    pairs: int = Field(0, ge=0, lt=SLOT, exclude_if=operator.not_)  # in `train`, for DPO
+    unwritten: Count = Field(0, exclude_if=operator.not_)  # passages in `train` that still wait for their questions
+    resting: Resting | None = Field(None, exclude_if=operator.not_)
 
     @property
     def validation_rows(self) -> tuple[Span, ...]:
@@ -40,7 +59,7 @@ class Data(FrozenModel):
 
     @property
     def sources(self) -> list[Source]:
-        return [source for source in (self.train, self.validation) if source]
+        return [source for source in (self.train, self.validation, self.resting and self.resting.source) if source]
 
     @field_validator("train", "validation")
     @classmethod
@@ -134,8 +153,13 @@ class Record(FrozenModel):
 
     @property
     def grown_at(self) -> int:
-        """The step since which the model has had its shape, and the optimizer its state."""
+        """The step since which the model has had its shape."""
         return max((phase.start for phase in self.growths), default=0)
+
+    @property
+    def optimizer_from(self) -> int:
+        """The step since which the optimizer has had its state. Another loss has gradients of another size."""
+        return max((phase.start for phase in self.phases if phase.grown_from or phase.has_other_loss), default=0)
 
     @property
     def growth_marks(self) -> dict[int, str]:
@@ -166,7 +190,10 @@ class Record(FrozenModel):
 
     @property
     def tokens(self) -> int:
-        return self.step * self.settings.tokens_per_step
+        edges = [0, *(phase.start for phase in self.phases if phase.has_other_loss), self.step]
+        steps, s = [end - start for start, end in itertools.pairwise(edges)][::-1], self.settings
+        other_sides = 3 - s.sides  # the two losses take turns
+        return (s.sides * sum(steps[::2]) + other_sides * sum(steps[1::2])) * s.batch_size * s.context
 
     @property
     def val_bits_per_byte(self) -> float | None:
@@ -179,9 +206,11 @@ class Record(FrozenModel):
         return self.replace(phases=(*self.phases[:-1], self.phase.model_copy(update=changes)))
 
     def with_next(self, phase: Phase) -> Self:
-        """A phase in which no step was taken is replaced, but not the growth that it began with."""
+        """A phase in which no step was taken is replaced, but not the growth or the loss that it began with."""
         if (last := self.phase).grown_from and last.start == phase.start:
             phase = phase.after_growth(last.grown_from, last.rate.warmup_steps)
+        if last.has_other_loss and last.start == phase.start:
+            phase = phase.model_copy(update={"has_other_loss": True})
         earlier = (old for old in self.with_phase(end=phase.start).phases if old.start < phase.start)
         return self.replace(phases=(*earlier, phase), finished=None)
 

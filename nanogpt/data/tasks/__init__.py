@@ -2,9 +2,13 @@
 
 from nanogpt.data.source import Source
 from nanogpt.data.tasks.chat import Chat
+from nanogpt.data.tasks.documents import Documents
+from nanogpt.data.tasks.preferences import Preferences
 from nanogpt.data.tasks.task import Task
 from nanogpt.data.tasks.text import Text
 
+__all__ = ["Task", "task_of"]
+
 
 def task_of(source: Source) -> type[Task]:
-    return Chat if source.chat else Text
+    return {"sft": Chat, "dpo": Preferences, "documents": Documents}[source.objective] if source.chat else Text

@@ -4,12 +4,14 @@ import functools
 import itertools
 import json
 from collections.abc import Generator, Iterable, Iterator, Sequence
+from typing import ClassVar
 
 import numpy as np
 
 from nanogpt.config.settings import Settings
 from nanogpt.data.answers import Example, labels_of, other_habit
 from nanogpt.data.chat.packing import Fitter, pack
+from nanogpt.data.chat.pairs import PairFitter
 from nanogpt.data.chat.prefix_tree import PrefixTree
 from nanogpt.data.chat.prompts import (
     TURN_TOKENS,
@@ -34,15 +36,20 @@ from nanogpt.errors import Notify, Problem, Remedy, UserError
 
 _SHOWN_CHARACTERS = 300  # of a sample's question
 _ROWS_FOR_SHARE = 128
+TEST_SHARE = 0.1
 SMALL_SHEET = 100  # conversations
 
 
 class ChatSurvey(Survey):
     has_examples = True
+    stats_of: ClassVar[type[ChatStats]] = ChatStats
+    always_holds_out: ClassVar[bool] = False  # even of a small sheet
 
     @functools.cached_property
     def _drawn(self) -> ValidationRows | None:
         share, seed, is_asked = self.settings.val_share, self.settings.seed, "val_share" in self.asked
+        if self.always_holds_out and not is_asked:
+            share, is_asked = TEST_SHARE, True
         return None if self.validation else validation_rows(self.stats, share, seed, is_asked=is_asked)
 
     @property
@@ -73,11 +80,11 @@ class ChatSurvey(Survey):
             name, tokenizer = self._new_tokenizer(settings)
         tokenizer = with_fitting_prompt(Chat.fitted(tokenizer), conversations_in(self.stats.pieces))
         prompt = self.asked["system_prompt"] if "system_prompt" in self.asked else self._shared_system_prompt()
-        chat = ChatStats(self.stats, self.held_out, ChatTemplate(with_system_prompt(tokenizer, prompt)))
+        chat = self.stats_of(self.stats, self.held_out, ChatTemplate(with_system_prompt(tokenizer, prompt)))
 
         @functools.cache
         def fit(context: int) -> tuple[int, Tokens]:
-            count, rows, notices = chat.fit(context, Replay(chat.template, settings.replay, context + 1))
+            count, rows, notices = chat.fit(context, Replay(chat.template, settings.replay_share, context + 1))
             for notice in notices:
                 self.notify(notice)
             return count, rows
@@ -85,9 +92,9 @@ class ChatSurvey(Survey):
         def tokens(context: int) -> int:
             return fit(context)[0] * (context + 1)
 
-        def computed_share(context: int, batch_size: int) -> float:
+        def computed_share(context: int, in_step: int) -> float:
             rows = fit(context)[1][:_ROWS_FOR_SHARE]
-            nodes = sum(len(PrefixTree.of(rows[n : n + batch_size]).places) for n in range(0, len(rows), batch_size))
+            nodes = sum(len(PrefixTree.of(rows[n : n + in_step]).places) for n in range(0, len(rows), in_step))
             return max(0.01, round(nodes / (len(rows) * context), 2))
 
         has_labels = bool(labels_of(self._examples))
@@ -102,7 +109,7 @@ class ChatSurvey(Survey):
             yield from overlap(self.stats, self.held_out, text)
         if self._drawn:
             yield self._drawn.notice
-        if settings.init_from and "replay" not in self.asked and self.bar_to_replay:
+        if settings.init_from and settings.sides == 1 and "replay" not in self.asked and self.bar_to_replay:
             yield Problem(
                 f"Nearly every answer has {self.bar_to_replay} in it. General questions are not mixed in, since they "
                 "would teach the model to answer otherwise, so it may forget some of what it knew.",
@@ -115,7 +122,8 @@ class ChatSurvey(Survey):
 
 
 class Chat(Task):
-    survey, takes_messages, is_packed = ChatSurvey, True, True
+    survey: ClassVar[type[ChatSurvey]] = ChatSurvey
+    takes_messages = is_packed = True
 
     @classmethod
     def fitted(cls, tokenizer: Tokenizer) -> Tokenizer:
@@ -132,6 +140,9 @@ class Chat(Task):
     @functools.cached_property
     def replay(self) -> Replay:
         return Replay(self.template, self.replay_share, self.context + 1)
+
+    def fitter(self) -> Fitter | PairFitter:
+        return Fitter(self.template, self.context + 1)
 
     def stream(
         self, corpus: Corpus, held_out: Sequence[Span], seed: int, start: Cursor

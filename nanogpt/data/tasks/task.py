@@ -1,10 +1,10 @@
-"""What differs between kinds of training: their rows, validation, samples and loss. This needs no torch."""
+"""What differs between kinds of training: their rows, validation and samples. This needs no torch."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -46,7 +46,8 @@ class Measure:
     lengths: Sequence[int] = ()  # of some of the examples, in tokens
     system_prompt: str | None = None
     has_labels: bool = False  # for answers
-    computed_share: Callable[[int, int], float] = lambda context, batch_size: 1.0  # of a step's tokens
+    computed_share: Callable[[int, int], float] = lambda context, rows: 1.0  # of a step's tokens
+    passages: int = 0  # of documents, about which questions are to be written
 
 
 @dataclass(frozen=True)
@@ -137,11 +138,6 @@ class Task(ABC):
         self, corpus: Corpus, held_out: Sequence[Span], seed: int, start: Cursor
     ) -> Generator[tuple[Cursor, Tokens], None, None]:
         """The endless rows of context + 1 tokens, in an order that depends on these arguments alone."""
-
-    @staticmethod
-    def loss(model: Callable[..., Any], batch: Any) -> Any:
-        """The sum to minimise over a `Batch`. The trainer divides it by the number of labels."""
-        return model(batch)
 
     @abstractmethod
     def validation(self, text: Iterable[Piece], notify: Notify = ...) -> tuple[Arrays, float]:
