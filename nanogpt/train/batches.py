@@ -58,7 +58,7 @@ class Batches:
         world: World,
         replay: np.ndarray | None = None,
     ) -> None:
-        shape = (steps, record.settings.batch_size, record.settings.context + 1)
+        shape = (steps, record.settings.rows_per_step, record.settings.context + 1)
         self._windows, self._first_step, self._step_tokens = windows, record.step, math.prod(shape[1:])
         self._mask = 2 ** (8 * token_bytes) - 1  # tokens stay as narrow as on disk, in torch's signed integers
         dtype = f"i{token_bytes}"

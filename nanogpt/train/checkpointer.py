@@ -30,16 +30,18 @@ def restore(last: Checkpoint, device: torch.device, world: World) -> Trainer:
         model = load_model(folder, device, dtype, offline=True)
     else:  # DistributedDataParallel sends it any frozen weights
         model = blank_model(config, adapter, device, dtype)
-    average_from = record.phase.start if record.phase.is_averaged else None
+    phase, starts = record.phase, {"optimizer_from": record.optimizer_from, "phase_start": record.phase.start}
+    average_from = phase.start if phase.is_averaged else None
     trainer = Trainer(
-        model, record.settings, record.execution, device, world, average_from, record.task.loss, record.grown_at
+        model, record.settings, record.execution, device, world, average_from, pairs=record.data.pairs, **starts
     )
     state = trainer.state()
-    if world.is_main and record.step > record.grown_at:
+    if world.is_main and record.step > record.optimizer_from:
         with safe_open(folder / OPTIMIZER, "pt") as file:
-            for name, tensor in state.items():
-                if name != LATEST_WEIGHTS or name in file.keys():  # noqa: SIM118 - before averaging, the model has them
-                    tensor.copy_(file.get_tensor(name))
+            new = {LATEST_WEIGHTS} - {*file.keys()}  # before averaging, the model has them
+            new |= trainer.objective.state().keys() if record.step == phase.start else set()
+            for name in state.keys() - new:
+                state[name].copy_(file.get_tensor(name))
     world.broadcast(trainer.optimizer.weights, *state.values())
     if record.loss_scaler:
         trainer.scaler.load_state_dict(record.loss_scaler)

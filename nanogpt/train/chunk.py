@@ -86,7 +86,7 @@ def train_loop(chunk: Chunk, last: store.Checkpoint, device: hardware.Device, wo
     record, settings = last.record, last.record.settings
     trainer = restore(last, device.torch, world)
     replay = None
-    if settings.replay and world.is_main:
+    if settings.replay_share and world.is_main:
         replay = np.fromfile(file := chunk.run.data / REPLAY_FILE, TABLE)
         record = record.replace(data=record.data.model_copy(update={"replay_digest": digest(file)}))
     replay = world.broadcast_object(replay)

@@ -40,10 +40,13 @@ class World:
         for tensor in tensors if self.size > 1 else ():
             dist.broadcast(tensor.view(-1).view(torch.uint8), src=0)
 
-    def mean(self, tensor: Tensor) -> Tensor:
+    def sum(self, tensor: Tensor) -> Tensor:
         if self.size > 1:
-            dist.all_reduce(tensor.div_(self.size))
+            dist.all_reduce(tensor)
         return tensor
+
+    def mean(self, tensor: Tensor) -> Tensor:
+        return self.sum(tensor.div_(self.size))
 
     def sparse_mean(self, parts: list[Tensor]) -> Tensor:
         """The mean over the ranks of the sum of `parts`, uncoalesced. Every rank must have as many entries."""

@@ -16,11 +16,13 @@ DISK_BYTES_PER_SECOND = 200e6
 HOST_TO_GPU_BYTES_PER_SECOND = 2e9  # from pageable memory, a tensor at a time
 STARTUP_SECONDS = 2.0  # of a chunk, before it has read any weights
 CHUNK_SECONDS = 60  # of steps, unless the user sets their number
+BATCH_REPLIES = {"cpu": 64, "gpu": 256}  # at most
 _SPARE_SECONDS = 1.0  # for a chunk's reply, and for the scheduler's rounding of a booking
 _EAGER_LAYER_SECONDS = 0.001  # for Python to launch one layer's kernels
 # Likewise for a layer of `transformers` in training, forward and backward. `make test-cuda` measures them.
 _HOST_LAYER_SECONDS = {True: 0.002, False: 0.004}  # by whether it is compiled
 _EAGER_TRAFFIC, _ADAPTER_TRAFFIC = 2, 1.7  # times that of a compiled layer of `transformers` that is trained whole
+_REFERENCE_SHARE = 0.5  # of a step: DPO's extra forward pass, in the first epoch
 _CPU_BYTES_PER_SECOND = 1e10
 _CPU_ACTIVATION_BYTES = 2**29
 _CPU_TOKENS = 2048  # larger micro-batches fall out of the cache
@@ -94,10 +96,11 @@ def host_seconds(s: Settings, parameters: int, *, compiled: bool = True) -> floa
 
 def step_seconds(s: Settings, parameters: int, kind: DeviceKind, *, compiled: bool = True) -> float:
     overheads = OVERHEADS[kind]
+    passes = 1 + _REFERENCE_SHARE / max(1, s.epochs or 1) if s.objective == "dpo" else 1
     if kind == "gpu" and spec_for(s).is_foreign:
-        return max(each(s, parameters, compiled=compiled) for each in (host_seconds, roofline_seconds))
+        return passes * max(each(s, parameters, compiled=compiled) for each in (host_seconds, roofline_seconds))
     seconds = step_flops(s, parameters) / CPU_FLOPS if kind == "cpu" else roofline_seconds(s, parameters)
-    return max(overheads.shortest_step, seconds) / (1 if compiled else 1 - overheads.compile_saving)
+    return passes * max(overheads.shortest_step, seconds) / (1 if compiled else 1 - overheads.compile_saving)
 
 
 def training_bytes(
@@ -109,7 +112,12 @@ def training_bytes(
     per_token = _activation_bytes(s, kind)
     if checkpointing:  # each block's input, and the activations of one
         per_token = 4 * s.depth * s.width + _activation_bytes(s.model_copy(update={"depth": 1}), kind)
-    return weights + _frozen_bytes(s, parameters, kind) + per_token * s.context * sequences + 24 * s.tokens_per_step
+    return (
+        weights
+        + _frozen_bytes(s, parameters, kind)
+        + per_token * s.sides * s.context * sequences
+        + 24 * s.tokens_per_step
+    )
 
 
 def needs_checkpointing(s: Settings, parameters: int, kind: DeviceKind, memory: int) -> bool:
@@ -123,7 +131,7 @@ def max_micro_batch(s: Settings, parameters: int, kind: DeviceKind, memory: int,
     room = (memory - _frozen_bytes(s, parameters, kind)) // 2
     if kind == "cpu" and not s.lora_rank:  # an adapter's base outgrows the cache anyway, and its rows share a prefix
         room = _CPU_ACTIVATION_BYTES
-    tokens = room // _activation_bytes(s, kind)
+    tokens = room // _activation_bytes(s, kind) // s.sides
     return largest_divisor(share, at_most=(min(tokens, _CPU_TOKENS) if kind == "cpu" else tokens) // s.context)
 
 
@@ -178,9 +186,24 @@ def reply_token_bytes(s: Settings) -> int:
     return 8 * s.depth * _kv_width(s) + 16 * (s.width + s.mlp_width)
 
 
-def reply_seconds(s: Settings, parameters: int, kind: DeviceKind, rows: int, prompt: int, reply: int) -> float:
-    """A batch in fp32, if every reply takes all its tokens. Each step reads the weights, and copies the cache."""
-    flops, traffic = 2 * parameters * rows * (prompt + reply), 4 * parameters + 24 * s.depth * s.width * rows * prompt
+def reply_seconds(
+    s: Settings,
+    parameters: int,
+    kind: DeviceKind,
+    rows: int,
+    prompt: int,
+    reply: int,
+    *,
+    variants: int = 1,
+    is_rough: bool = False,
+) -> float:
+    """A batch, if every reply takes all its tokens. Each step reads the weights, and copies the cache.
+
+    A prompt is read once for that many `variants`. It is in fp32, unless it is on a GPU and `is_rough`.
+    """
+    share = 0.5 if is_rough and kind == "gpu" else 1
+    flops = share * 2 * parameters * rows * (prompt / variants + reply)
+    traffic = share * (4 * parameters + 24 * s.depth * _kv_width(s) * rows * (prompt + reply / 2))
     if kind == "cpu":
         return flops / CPU_FLOPS + reply * traffic / _CPU_BYTES_PER_SECOND
     return 2 * flops / ZEROGPU_FLOPS + reply * max(traffic / ZEROGPU_BYTES_PER_SECOND, s.depth * _EAGER_LAYER_SECONDS)

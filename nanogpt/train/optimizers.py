@@ -227,11 +227,13 @@ class WeightAverage:
     def update(self, step: int) -> None:
         self.average.lerp_(self.weights, (self.POWER + 1) / (self.POWER + 1 + step - self.start))
 
-    @contextmanager
-    def swapped_in(self) -> Iterator[None]:
-        latest = self.weights.clone()
-        self.weights.copy_(self.average)
-        try:
-            yield
-        finally:
-            self.weights.copy_(latest)
+
+@contextmanager
+def swapped_in(weights: Tensor, others: Tensor) -> Iterator[None]:
+    """Inside, the live buffer `weights` holds `others`."""
+    latest = weights.clone()
+    weights.copy_(others)
+    try:
+        yield
+    finally:
+        weights.copy_(latest)

@@ -8,7 +8,7 @@ from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -17,7 +17,7 @@ from nanogpt.data.answers import Habit
 from nanogpt.data.replay import DISTRIBUTION, LIKELIEST
 from nanogpt.errors import UserError
 from nanogpt.io.files import atomic_write
-from nanogpt.model.decoding import Ids, greedy, likeliest
+from nanogpt.model.decoding import Ids, greedy, likeliest, log_probabilities
 from nanogpt.model.folder import load_model
 from nanogpt.model.interface import LanguageModel
 from nanogpt.store import checkpoint
@@ -38,6 +38,7 @@ class Speaker:
     digest: str | None = None  # tells its replies from those of other weights
     folder: Path | None = None
     without_adapter: bool = False
+    is_rough: bool = False  # nobody compares its replies with a chat's, so a GPU may use 16 bits
 
 
 @dataclass(frozen=True)
@@ -51,10 +52,11 @@ class Questions:
     vocabulary: int
     choices: Sequence[Ids] = ()
     with_distributions: bool = False  # the speaker's, at each token of a reply
+    variants: int = 1  # replies to each prompt
 
     @cached_property
     def _digest(self) -> str:
-        asked = [self.prompts, self.batches, self.max_tokens, self.choices, self.with_distributions]
+        asked = [self.prompts, self.batches, self.max_tokens, self.choices, self.with_distributions, self.variants]
         return xxhash.xxh3_64_hexdigest(json.dumps(asked).encode())
 
     def folder(self, current: Checkpoint) -> Path:
@@ -69,8 +71,22 @@ class Questions:
         """In the order of the prompts. A prompt that is in no batch has an empty one."""
         found: dict[int, Ids] = {}
         for n, batch in enumerate(self.batches):
-            found |= zip(batch, json.loads((self.folder(current) / f"{n}.json").read_bytes()), strict=True)
-        return [found.get(index, []) for index in range(len(self.prompts))]
+            places = (index * self.variants + variant for index in batch for variant in range(self.variants))
+            found |= zip(places, json.loads((self.folder(current) / f"{n}.json").read_bytes()), strict=True)
+        return [found.get(place, []) for place in range(len(self.prompts) * self.variants)]
+
+    def ask(self, model: LanguageModel, batch: Sequence[int], check: Callable[[], None]) -> list[Any]:
+        prompts = [self.prompts[index] for index in batch]
+        return greedy(
+            model,
+            prompts,
+            max_tokens=min(self.max_tokens, self.context - max(map(len, prompts))),
+            stop_ids=self.stop_ids,
+            vocabulary=self.vocabulary,
+            choices=self.choices,
+            variants=self.variants,
+            before_step=check,
+        )
 
     def distributions(self, current: Checkpoint) -> list[np.ndarray]:
         """Likewise."""
@@ -82,6 +98,20 @@ class Questions:
 
     def forget(self, current: Checkpoint) -> None:
         shutil.rmtree(self.folder(current), ignore_errors=True)
+
+
+@dataclass(frozen=True)
+class Likelihoods(Questions):
+    """Each prompt ends with an answer, and the reply is that answer's log-probability."""
+
+    labels: Sequence[np.ndarray] = ()  # for each token of each prompt, whether it is the answer's
+
+    def ask(self, model: LanguageModel, batch: Sequence[int], check: Callable[[], None]) -> list[Any]:
+        check()
+        return [[x] for x in log_probabilities(model, [(self.prompts[n], self.labels[n]) for n in batch])]
+
+    def sums(self, current: Checkpoint) -> list[float]:
+        return [total for (total,) in self.replies(current)]
 
 
 class General(NamedTuple):
@@ -118,10 +148,11 @@ def answer(asked: Sequence[Questions], watch: Stopwatch) -> bool:
             raise Stopped
 
     with suppress(Stopped):
-        for folder, group in itertools.groupby(todo, lambda each: each[0].speaker.folder):
+        models = itertools.groupby(todo, lambda each: (each[0].speaker.folder, each[0].speaker.is_rough))
+        for (folder, is_rough), group in models:
             check()
             watch.enter("reply")
-            model = _load(folder or current.folder, current)
+            model = _load(folder or current.folder, current, is_rough=is_rough)
             for questions, n in group:
                 is_base = questions.speaker.without_adapter
                 model = model if is_base else model.merged()  # the base model's questions have come first
@@ -139,12 +170,13 @@ def answer(asked: Sequence[Questions], watch: Stopwatch) -> bool:
     return done == total
 
 
-def _load(folder: Path, current: Checkpoint) -> LanguageModel:
+def _load(folder: Path, current: Checkpoint, *, is_rough: bool) -> LanguageModel:
     """In fp32, as a chat with it is, unless that would take most of a GPU's memory."""
     record = current.record
     device = hardware.pick(record.settings.device)
     hardware.set_up(device, record.settings)
-    precision = "fp32" if estimates.replies_in_fp32(record.parameters, device.memory) else device.precision
+    is_exact = not is_rough and estimates.replies_in_fp32(record.parameters, device.memory)
+    precision = "fp32" if is_exact else device.precision
     dtype = hardware.DTYPES[precision] if device.kind == "gpu" else None
     return load_model(folder, device.torch, dtype, offline=True).to(device.torch).eval()
 
@@ -158,17 +190,8 @@ def _distributions(model: LanguageModel, prompts: Sequence[Ids], replies: Sequen
 
 def _replies(model: LanguageModel, questions: Questions, batch: Sequence[int], check: Callable[[], None]) -> list[Ids]:
     """Out of memory, it takes half the batch at a time."""
-    prompts = [questions.prompts[index] for index in batch]
     try:
-        return greedy(
-            model,
-            prompts,
-            max_tokens=min(questions.max_tokens, questions.context - max(map(len, prompts))),
-            stop_ids=questions.stop_ids,
-            vocabulary=questions.vocabulary,
-            choices=questions.choices,
-            before_step=check,
-        )
+        return questions.ask(model, batch, check)
     except (RuntimeError, MemoryError) as error:
         if not hardware.is_out_of_memory(error):
             raise

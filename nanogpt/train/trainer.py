@@ -1,6 +1,5 @@
 """The training step."""
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
@@ -8,7 +7,6 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from nanogpt.config.settings import Settings
-from nanogpt.data.tasks import Task
 from nanogpt.errors import Remedy, UserError
 from nanogpt.model.interface import Batch, LanguageModel
 from nanogpt.model.spec import spec_for
@@ -16,7 +14,8 @@ from nanogpt.store.record import Execution
 from nanogpt.train.compiler import compiler
 from nanogpt.train.distributed import SINGLE_PROCESS, World
 from nanogpt.train.hardware import DTYPES, autocast
-from nanogpt.train.optimizers import Optimizer, WeightAverage
+from nanogpt.train.objectives import DPO, NextToken
+from nanogpt.train.optimizers import Optimizer, WeightAverage, swapped_in
 
 LATEST_WEIGHTS = "weights"
 
@@ -32,10 +31,12 @@ class Trainer:
         device: torch.device,
         world: World = SINGLE_PROCESS,
         average_from: int | None = None,
-        loss: Callable[[Callable[..., Tensor], Batch], Tensor] = Task.loss,
         optimizer_from: int = 0,
+        pairs: int = 0,
+        phase_start: int = 0,
     ) -> None:
-        self.loss, self.optimizer_from = loss, optimizer_from
+        """`pairs` and `phase_start` are for DPO."""
+        self.optimizer_from = optimizer_from
         self.model, self.settings, self.execution, self.device, self.world = model, settings, execution, device, world
         if settings.fp8 and settings.lora_rank:
             raise UserError("fp8 does not work with a LoRA adapter.", Remedy("Set $fp8 to false."))
@@ -43,6 +44,10 @@ class Trainer:
             _use_fp8(model, device)
         self.optimizer = Optimizer(model, settings, device, DTYPES[execution.dtype])
         self.average = None if average_from is None else WeightAverage(self.optimizer.weights, average_from)
+        self.objective = NextToken()
+        if settings.objective == "dpo":
+            weights = [x.detach() for x in (self.optimizer.weights, self.optimizer.table) if x is not None]
+            self.objective = DPO(model, weights, settings.dpo_beta, pairs, phase_start, execution.dtype, world)
         self.scaler = torch.GradScaler(device.type, enabled=execution.dtype == "fp16")
         if execution.compile:
             model.compile_training(compiler(device, settings.compile_mode))
@@ -54,20 +59,22 @@ class Trainer:
         """One update. Every rank passes the same `batch`, and computes its own shard of it.
 
         Returns the loss and the gradient norm, still on the device. The loss, once averaged over the ranks, is the mean
-        over the batch's labels that are not ignored, or 0 if there are none.
+        over the batch's labels or pairs, or 0 if there are none.
         """
         settings, optimizer, scaler = self.settings, self.optimizer, self.scaler
         if settings.dropout or spec_for(settings).is_foreign:
             # Seeded from the step, so dropout does not depend on where chunks end or on sampling.
             torch.manual_seed((settings.seed * 1_000_003 + step) * self.world.size + self.world.rank)
 
-        labels_per_rank = batch.label_count().clamp(min=1) / self.world.size  # DDP averages the ranks' gradients
-        micro_batches = batch.shard(self.world.rank, self.world.size).split(self.execution.micro_batch)
+        terms_per_rank = self.objective.count(batch) / self.world.size  # DDP averages the ranks' gradients
+        shard = batch.shard(self.world.rank, self.world.size)
+        micro_batches = shard.split(settings.sides * self.execution.micro_batch)
+        self.objective.prepare(batch, micro_batches, step)
         loss, sparse_grads = torch.zeros((), device=self.device), list[Tensor]()
         for micro_batch in micro_batches:
             with self.ddp.no_sync() if self.ddp and micro_batch is not micro_batches[-1] else nullcontext():
                 with autocast(self.device, self.execution.dtype):
-                    share = self.loss(self.ddp or self.model, micro_batch) / labels_per_rank
+                    share = self.objective.loss(self.ddp or self.model, micro_batch) / terms_per_rank
                 scaler.scale(share).backward()
             loss += share.detach()
             sparse_grads += optimizer.take_sparse_grads()
@@ -87,11 +94,12 @@ class Trainer:
 
     def averaged(self) -> AbstractContextManager[None]:
         """Inside, the model has the weights to validate and save."""
-        return self.average.swapped_in() if self.average else nullcontext()
+        return swapped_in(self.average.weights, self.average.average) if self.average else nullcontext()
 
     def state(self) -> dict[str, Tensor]:
         """All that a resume needs besides the saved model. If that is an average, this has the latest weights."""
-        return self.optimizer.state() | ({LATEST_WEIGHTS: self.optimizer.weights} if self.average else {})
+        latest = {LATEST_WEIGHTS: self.optimizer.weights} if self.average else {}
+        return self.optimizer.state() | self.objective.state() | latest
 
 
 def _data_parallel(model: LanguageModel) -> DistributedDataParallel:

@@ -19,10 +19,9 @@ from nanogpt.data.chat.packing import FIRST, ID_MASK, LABEL
 from nanogpt.data.corpus import Corpus, Cursor
 from nanogpt.data.examples import trained_on
 from nanogpt.data.replay import LIKELIEST, QUESTIONS, SLOT, TABLE
-from nanogpt.evaluate import asking
 from nanogpt.evaluate.report import chrf
 from nanogpt.store.record import REPLAY_FILE
-from nanogpt.train import replies
+from nanogpt.train import estimates, replies
 from tests.hub.test_privacy import MARK, marked
 from tests.hub.test_whole import wipe
 from tests.models import TEMPLATE, llama, save_model
@@ -155,7 +154,7 @@ def test_a_whole_fine_tune_is_set_beside_its_base_on_the_hub(new, base, hub):
 
 def test_a_stopped_prediction_goes_on_with_the_batches_that_are_left(run, tmp_path, monkeypatch):
     source, batches = sheet(tmp_path / "in.csv", ROWS), []
-    monkeypatch.setitem(asking.MOST_ROWS, "cpu", 4)
+    monkeypatch.setitem(estimates.BATCH_REPLIES, "cpu", 4)
     expected, greedy = read(run.predict(source, tmp_path / "whole.csv")), replies.greedy
 
     def counted(model, prompts, **options):
