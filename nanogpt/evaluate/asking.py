@@ -9,7 +9,7 @@ import numpy as np
 
 from nanogpt.config.settings import DeviceKind
 from nanogpt.data.answers import Example, Habit, are_short, labels_of
-from nanogpt.data.chat.template import within_reach
+from nanogpt.data.chat.template import Rendered, within_reach
 from nanogpt.data.chat.thoughts import split_thought, without_empty_thought
 from nanogpt.data.corpus import Corpus
 from nanogpt.data.examples import trained_on
@@ -25,10 +25,9 @@ from nanogpt.store.checkpoint import Checkpoint
 from nanogpt.store.run import RunFolder
 from nanogpt.store.validation import read_validation, readable_data
 from nanogpt.train import estimates
-from nanogpt.train.replies import General, Questions, Speaker
+from nanogpt.train.replies import General, Likelihoods, Questions, Speaker
 
 MAX_REPLY_TOKENS = 512
-MOST_ROWS = {"cpu": 64, "gpu": 256}  # in a batch
 CPU_BATCH_TOKENS = 8192  # so that Stop waits for seconds at most
 STEP_TOKENS = {"cpu": 25, "gpu": 1000}  # a model reads about as many in the time of one more step
 _STREAMED_BYTES = 4 * 10**6  # that are read of a dataset on the Hub
@@ -49,7 +48,8 @@ class Asker:
         self._batch_tokens = min(in_memory, CPU_BATCH_TOKENS) if kind == "cpu" else in_memory
         rows = self._trained_on(current)
         self.knows_its_data = rows is not None  # or else the rows that it validates on stand for it
-        self.examples = [Example.of(messages) for messages in rows or self.validation()]
+        self.rows = rows or self.validation()
+        self.examples = list(map(Example.of, self.rows))
 
     def _trained_on(self, current: Checkpoint) -> list[list[Message]] | None:
         """None if the data is on another machine."""
@@ -67,6 +67,8 @@ class Asker:
 
     @functools.cached_property
     def labels(self) -> list[str]:
+        if self.record.settings.objective == "documents":
+            return []  # a passage is the answer again and again, too
         earlier = None if self.knows_its_data else report.read(self.run.folder, self.record)
         return [each.label for each in earlier.labels] if earlier else labels_of(self.examples)
 
@@ -99,22 +101,26 @@ class Asker:
         return General(replace(questions, with_distributions=True), habit)
 
     def questions(
-        self, speaker: Speaker, prompts: Sequence[Ids], max_tokens: int, choices: Sequence[Ids] = ()
+        self, speaker: Speaker, prompts: Sequence[Ids], max_tokens: int, choices: Sequence[Ids] = (), variants: int = 1
     ) -> Questions:
         """A prompt that is empty, or that leaves no room for a reply, is not asked."""
-        room = self.context - (max_tokens if choices else 1)
+        room = self.context - (max_tokens if choices else min(1, max_tokens))
         lengths = {index: len(prompt) for index, prompt in enumerate(prompts) if 0 < len(prompt) <= room}
-        batches = list(self._batches(lengths, min(max_tokens, 2) if choices else max_tokens))
-        stop_ids, vocabulary = frozenset(self.template.stop_ids()), self.task.tokenizer.size
-        return Questions(speaker, prompts, batches, max_tokens, self.context, stop_ids, vocabulary, choices)
+        batches = list(self._batches(lengths, min(max_tokens, 2) if choices else max(1, max_tokens), variants))
+        limits = max_tokens, self.context, frozenset(self.template.stop_ids()), self.task.tokenizer.size
+        return Questions(speaker, prompts, batches, *limits, choices, variants=variants)
 
-    def _batches(self, lengths: dict[int, int], steps: int) -> Iterator[list[int]]:
+    def likelihoods(self, speaker: Speaker, conversations: Sequence[Rendered]) -> Likelihoods:
+        asked = self.questions(speaker, [each.ids.tolist() for each in conversations], max_tokens=0)
+        return Likelihoods(**vars(asked), labels=[each.is_label for each in conversations])
+
+    def _batches(self, lengths: dict[int, int], steps: int, variants: int) -> Iterator[list[int]]:
         """From the shortest prompts on. A batch ends where more padding would cost more than a new batch's steps."""
         batch: list[int] = []
         for index in sorted(lengths, key=lengths.__getitem__):
-            padding = sum(lengths[index] - lengths[other] for other in batch)
-            is_full = (len(batch) + 1) * (lengths[index] + steps) > self._batch_tokens
-            if batch and (is_full or len(batch) == MOST_ROWS[self.kind] or padding > steps * STEP_TOKENS[self.kind]):
+            padding, rows = sum(lengths[index] - lengths[other] for other in batch), (len(batch) + 1) * variants
+            is_full = rows * (lengths[index] + steps) > self._batch_tokens or rows > estimates.BATCH_REPLIES[self.kind]
+            if batch and (is_full or padding > steps * STEP_TOKENS[self.kind]):
                 yield batch
                 batch = []
             batch.append(index)

@@ -11,9 +11,11 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 from nanogpt.data.answers import Example, plain
 from nanogpt.data.chat.thoughts import split_thought
+from nanogpt.data.passages import holds
 from nanogpt.data.readers.records import Message
 from nanogpt.errors import Notify, UserError
 from nanogpt.evaluate.asking import LATEST, Asker
@@ -29,44 +31,63 @@ from nanogpt.train.replies import Questions, Speaker
 MOST_ITEMS = 10_000  # of a test file
 OWN_TEXT_ITEMS, TEXT_TOKENS = 50, 256  # free text is slow to write, and the run's own report is made unasked
 GENERAL_TOKENS = 32
-_BRIEFLY = "Answer in a few words, with no explanation.\n\n"
+BRIEFLY = "Answer in a few words, with no explanation.\n\n"
 _MOST_SHOTS, _SHOT_CHARACTERS = 20, 300
 _CONFUSIONS, _SHOWN_CHARACTERS = 5, 2000
 
 Speakers = Mapping[str, Speaker]  # by their field of `Results`
+Texts, Scores = Mapping[str, Sequence[str]], Mapping[str, Sequence[float]]  # likewise
 
 
 class Exam:
     """Its questions can be put before the run's last step is taken."""
 
-    def __init__(self, asker: Asker, speakers: Speakers, test: Sequence[list[Message]] | None = None) -> None:
-        self.asker, self.metric, self.is_of_file = asker, asker.metric, test is not None
-        if test and len(test) > MOST_ITEMS:
+    def __init__(
+        self,
+        asker: Asker,
+        speakers: Speakers,
+        rows: Sequence[list[Message]],
+        *,
+        is_of_file: bool,
+        is_model_written: bool = False,
+    ) -> None:
+        if len(rows) > MOST_ITEMS:
             raise UserError(
-                f"The test file has {len(test):,} rows, and a report takes {MOST_ITEMS:,}. Give a part of it."
+                f"The test file has {len(rows):,} rows, and a report takes {MOST_ITEMS:,}. Give a part of it."
             )
-        examples = [Example.of(messages) for messages in test or asker.validation()]
-        if test is None and self.metric == "chrf":
-            examples = examples[:: math.ceil(len(examples) / OWN_TEXT_ITEMS)]
+        self.asker, self.metric, self.rows, self.examples = asker, asker.metric, rows, list(map(Example.of, rows))
+        self.is_of_file, self.is_model_written = is_of_file, is_model_written
+        self.tests: dict[str, Questions] = {}
+        self._ask(speakers)
         with Path(__file__).with_name("general-check.csv").open(encoding="utf-8") as file:
             general = {row["question"]: row["answers"] for row in csv.DictReader(file)}
+        checks = [asker.prompt([{"role": "user", "content": question}]) for question in general]
+        self.patterns = list(general.values())
+        self.checks = {who: asker.questions(speaker, checks, GENERAL_TOKENS) for who, speaker in speakers.items()}
 
-        own = [asker.prompt(example.asked) for example in examples]
-        explained = (asker.prompt(self._explained(example.asked)) for example in examples)
+    def _ask(self, speakers: Speakers) -> None:
+        """Fills `tests`."""
+        asker = self.asker
+        if not self.is_of_file and self.metric == "chrf":
+            self.examples = self.examples[:: math.ceil(len(self.examples) / OWN_TEXT_ITEMS)]
+        own = [asker.prompt(example.asked) for example in self.examples]
+        explained = (asker.prompt(self._explained(example.asked)) for example in self.examples)
         room = asker.context - asker.max_tokens
         fair = [ids if 0 < len(ids) < room else plainly for ids, plainly in zip(explained, own, strict=True)]
-        checks = [asker.prompt([{"role": "user", "content": question}]) for question in general]
-        self.examples, self.patterns = examples, list(general.values())
-        self.tests = {
-            who: asker.like_its_own(speaker, fair if who == "base" else own, TEXT_TOKENS)
-            for who, speaker in speakers.items()
-        }
-        self.checks = {who: asker.questions(speaker, checks, GENERAL_TOKENS) for who, speaker in speakers.items()}
+        for who, speaker in speakers.items():
+            self.tests[who] = asker.like_its_own(speaker, fair if who == "base" else own, TEXT_TOKENS)
+
+    def _scores(self, current: Checkpoint, replies: Texts) -> Scores:
+        wanted = [example.answer for example in self.examples]
+        return {who: [*map(_SCORES[self.metric], texts, wanted)] for who, texts in replies.items()}
+
+    def _more_figures(self, current: Checkpoint, replies: Texts) -> dict[str, Any]:
+        return {}
 
     def _explained(self, asked: list[Message]) -> list[Message]:
         """For the base model, which has not learnt what kind of answer is wanted."""
         if self.metric == "exact_match":
-            return [*asked[:-1], asked[-1] | {"content": _BRIEFLY + asked[-1]["content"]}]
+            return [*asked[:-1], asked[-1] | {"content": BRIEFLY + asked[-1]["content"]}]
         start = int(asked[0]["role"] == "system")
         return [*asked[:start], *self._shots, *asked[start:]]
 
@@ -89,8 +110,7 @@ class Exam:
         """Once all that is `asked` has been answered."""
         asker, examples, record = self.asker, self.examples, current.record
         replies = {who: asker.texts(questions, current) for who, questions in self.tests.items()}
-        wanted = [example.answer for example in examples]
-        scores = {who: [*map(_SCORES[self.metric], texts, wanted)] for who, texts in replies.items()}
+        scores = self._scores(current, replies)
         rows = [
             Row(
                 question=split_thought(example.asked[-1]["content"])[1][:_SHOWN_CHARACTERS],
@@ -98,11 +118,13 @@ class Exam:
                 score=scores["model"][n],
                 **{who: texts[n] for who, texts in replies.items()},
             )
-            for n, example in enumerate(examples)
+            for n, example in enumerate(examples[: len(replies["model"])])
         ]
-        seen = self._count_seen()
+        seen, labels = self._count_seen(), asker.labels if self.metric == "accuracy" else []
         return AssistantReport(
             **dict(_results(scores)),
+            **self._more_figures(current, replies),
+            is_model_written=self.is_model_written,
             run_id=record.id,
             step=record.step,
             written_at=time.time(),
@@ -112,8 +134,8 @@ class Exam:
             unseen=not seen,
             is_of_file=self.is_of_file,
             general=self._general(current),
-            labels=_by_label(asker.labels, rows),
-            confusions=_confusions(rows) if asker.labels else [],
+            labels=_by_label(labels, rows),
+            confusions=_confusions(rows) if labels else [],
             rows=sorted(rows, key=lambda row: row.score),
         )
 
@@ -148,10 +170,10 @@ def chrf(reply: str, wanted: str) -> float:
     return sentence_chrf(reply, [wanted]).score / 100
 
 
-_SCORES = {"accuracy": is_same, "exact_match": is_same, "chrf": chrf}
+_SCORES = {"accuracy": is_same, "exact_match": is_same, "chrf": chrf, "contains": holds}
 
 
-def _results(scores: Mapping[str, Sequence[float]]) -> Results:
+def _results(scores: Scores) -> Results:
     means = {who: statistics.fmean(each or [0]) for who, each in scores.items()}
     return Results(items=len(scores["model"]), **means)
 

@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -12,8 +12,9 @@ from nanogpt.store.phase import Count, Share
 from nanogpt.store.record import Record
 
 FILE = "report.json"
-Metric = Literal["accuracy", "exact_match", "chrf"]
+Metric = Literal["accuracy", "exact_match", "chrf", "contains", "ranking"]
 METRICS: dict[Metric, str] = {"accuracy": "Right label", "exact_match": "Exact match", "chrf": "Likeness (chrF)"}
+METRICS |= {"contains": "Holds the answer", "ranking": "Pairs ranked rightly"}
 
 
 class Results(FrozenModel):
@@ -23,6 +24,7 @@ class Results(FrozenModel):
     model: Share
     base: Share | None = None  # if there is a base model to ask
     before: Share | None = None  # of the model that was finished before the run trained more
+    open_book: Share | None = None  # of the base model, with the documents' best-matching passages in its prompt
 
     def count(self, share: float) -> int:
         return round(share * self.items)
@@ -43,7 +45,10 @@ class Figures(Results):
     seen: Count  # of the items, whose question was trained on
     unseen: bool  # none was
     is_of_file: bool  # the items are a test file's, and not the run's own
+    is_model_written: bool = False
     general: Results
+    moved: Count | None = None  # pairs whose chosen answer has gained on the rejected one, since the model before
+    lengths: dict[Literal["model", "base", "before"], Annotated[float, Field(ge=0, le=1e9)]] = {}  # mean characters
 
     @property
     def headline(self) -> str:
@@ -51,7 +56,9 @@ class Figures(Results):
         if self.metric == "chrf":
             likeness = f"On {of}, its replies are {self.model:.0%} like your answers"
             return f"{likeness}.{self.others('{share:.0%}')}"
-        gives = "the right label for" if self.metric == "accuracy" else "your answer to"
+        if self.metric == "ranking":
+            return f"It prefers the better answer in {right:,} of {of.replace('question', 'pair')}.{self.others()}"
+        gives = {"accuracy": "the right label for", "contains": "the answer to"}.get(self.metric, "your answer to")
         return f"It gives {gives} {right:,} of {of}.{self.others()}"
 
     @property
@@ -63,6 +70,20 @@ class Figures(Results):
         else:
             some = "these questions" if self.seen == self.items else f"{self.seen:,} of these questions"
             told = [f"It was trained on {some}, so this shows what it has learnt, and not how new ones go."]
+        if self.is_model_written:
+            told[0] += " A model wrote them from the passages, so people's own questions will be harder."
+        if self.open_book is not None:
+            verdict = " That does better than training: to get the most right, search the documents for each question."
+            told.append(
+                f"With the best-matching passages in its prompt, the untrained model answers "
+                f"{self.count(self.open_book):,}.{verdict * (self.open_book > self.model)}"
+            )
+        if self.moved is not None:
+            told.append(f"Training moved it towards the better answer in {self.moved:,} of {self.items:,}.")
+        if self.lengths:
+            was = self.lengths.get("before", self.lengths.get("base"))
+            then = "" if was is None else f" Before, {was:,.0f}."
+            told.append(f"Its replies are {self.lengths['model']:,.0f} characters long on average.{then}")
         if self.metric == "chrf":
             told.append("Likeness compares the wording. A good reply in other words scores low too, so read some.")
         if general := self.general if self.general.items else None:
@@ -77,6 +98,7 @@ class Row(FrozenModel):
     model: str
     base: str | None = None
     before: str | None = None
+    open_book: str | None = None
     score: Share  # of `model`
 
 
@@ -110,6 +132,8 @@ class AssistantReport(Figures):
         columns = {"question": "Question", "wanted": "Your answer", "model": "Its reply"}
         columns |= {"before": "Before its last lesson"} if self.before is not None else {}
         columns |= {"base": "Before any training"} if self.base is not None else {}
+        columns |= {"open_book": "Untrained, given the passages"} if self.open_book is not None else {}
+        columns |= {"wanted": "The answer"} if self.is_model_written else {}
         rows = [[getattr(row, key) or "" for key in columns] for row in self.rows[:most_rows]]
         tables = {
             "Each label": [["Label", "Right", "Given wrongly"], *labels],
