@@ -78,11 +78,12 @@ class Notice:
 @dataclass(frozen=True)
 class Saved:
     record: Record
+    news: str = ""  # if it is not of steps
 
     @property
     def message(self) -> str:
         record = self.record
-        return (
+        return self.news or (
             f"Step {record.progress} saved: loss {record.loss:.3f}, "
             f"validation {record.val_loss:.3f} ({record.val_bits_per_byte:.3f} bits per byte)."
         )

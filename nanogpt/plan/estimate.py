@@ -6,6 +6,7 @@ from typing import Self
 
 from nanogpt import units
 from nanogpt.config.settings import MAX_STEPS, DeviceKind, Settings
+from nanogpt.data import questions
 from nanogpt.errors import Remedy, UserError
 from nanogpt.hub.repos import MAX_COMMITS
 from nanogpt.model.spec import spec_for
@@ -54,6 +55,14 @@ def _steps_in_budget(s: Settings, parameters: int, kind: DeviceKind) -> int | No
     seconds = (1 - overheads.spare_share) * budget - compiles * overheads.compile_seconds
     seconds -= math.ceil(budget / CHUNK_SECONDS) * estimates.chunk_overhead(s, parameters, kind)
     return max(1, round(seconds / estimates.step_seconds(s, parameters, kind)))
+
+
+def writing_seconds(s: Settings, parameters: int, kind: DeviceKind, passages: int) -> float:
+    batch = estimates.BATCH_REPLIES[kind] // questions.WORDINGS
+    shape = batch * questions.WORDINGS, questions.PROMPT_TOKENS, questions.QUESTION_TOKENS
+    seconds = estimates.reply_seconds(s, parameters, kind, *shape, variants=questions.WORDINGS, is_rough=True)
+    jobs = math.ceil(passages / questions.INSTALMENT)
+    return passages / batch * seconds + jobs * (estimates.STARTUP_SECONDS + estimates.base_seconds(s, parameters, kind))
 
 
 class DoesNotFit(UserError):
@@ -105,7 +114,10 @@ class Estimate:
     hub_bytes: int  # the most that a repo holds before its history is squashed
 
     @classmethod
-    def of(cls, settings: Settings, parameters: int, machine: Machine, data_tokens: int | None = None) -> Self:
+    def of(
+        cls, settings: Settings, parameters: int, machine: Machine, data_tokens: int | None = None, passages: int = 0
+    ) -> Self:
+        """`passages` are those about which questions are written first."""
         kind, steps = machine.kind, total_steps(settings, parameters, machine.kind, data_tokens)
         saving = estimates.save_seconds(settings, parameters)
         restoring = estimates.restore_seconds(settings, parameters, kind)
@@ -116,6 +128,7 @@ class Estimate:
         chunks = math.ceil(seconds / CHUNK_SECONDS)
         if not is_timed:
             seconds += compiles * estimates.OVERHEADS[kind].compile_seconds + chunks * (restoring + saving)
+            seconds += writing_seconds(settings, parameters, kind, passages)
         tokens, checkpoint = steps * settings.tokens_per_step, estimates.checkpoint_bytes(settings, parameters)
         fitting = estimates.max_micro_batch(settings, parameters, kind, machine.memory, settings.batch_size)
         checkpointing = estimates.needs_checkpointing(settings, parameters, kind, machine.memory)

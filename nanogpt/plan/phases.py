@@ -5,10 +5,10 @@ import re
 from typing import Any, NamedTuple, Self
 
 from nanogpt import units
-from nanogpt.config.settings import LENGTHS, MAX_STEPS, Settings
+from nanogpt.config.settings import LENGTHS, MAX_STEPS, Objective, Settings
 from nanogpt.errors import UserError
 from nanogpt.plan.estimate import Cost, Machine, total_steps
-from nanogpt.plan.plan import EXAMPLES, MEMORISING, MIN_STEPS, epochs_to_learn
+from nanogpt.plan.plan import DPO_RATE, EXAMPLES, MEMORISING, MIN_STEPS, REPLAY_SHARE, epochs_to_learn
 from nanogpt.store.phase import Phase, Rate
 from nanogpt.store.record import Record
 from nanogpt.train import estimates
@@ -117,22 +117,46 @@ def with_more(record: Record, more: More, machine: Machine) -> Record:
     return longer
 
 
-def passes_for_new_rows(old: int, new: int) -> tuple[float, int]:
+def passes_for_new_rows(old: int, new: int, objective: Objective) -> tuple[float, int]:
     """The epochs over all rows, and the copies of each new one, which is read as often as in a run of its own."""
+    if objective != "sft":
+        return epochs_to_learn(old + new, objective=objective), 1
     wanted = max(REVISING_EPOCHS, REVISING_EXAMPLES // max(1, old))
     epochs = min(wanted, epochs_to_learn(new), REVISING_EPOCHS * EXAMPLES / max(1, old))
     return epochs, math.ceil(epochs_to_learn(new) / epochs)
 
 
-def with_new_rows(record: Record, epochs: float) -> Record:
+def with_objective(record: Record, objective: Objective) -> Record:
+    """Between DPO and the others, the rates and the size of a step change, and no file to validate on suits both."""
+    s, data, is_dpo = record.settings, record.data, objective == "dpo"
+    if (s.objective or "sft") == objective:
+        return record
+    changes: dict[str, Any] = {"objective": objective}
+    if is_dpo != (s.objective == "dpo"):
+        factor = DPO_RATE if is_dpo else 1 / DPO_RATE
+        changes |= {key: factor * getattr(s, key) for key in ("lr", "embedding_lr", "head_lr")} | {"val_data": None}
+        is_first_sheet = not is_dpo and not any(phase.has_other_loss for phase in record.phases)
+        changes |= {"replay": REPLAY_SHARE} if is_first_sheet and s.lora_rank and "replay" not in record.asked else {}
+        asked = {key: value for key, value in record.asked.items() if key != "val_data"}
+        record, data = (
+            record.replace(asked=asked, execution=None, pace=None),
+            data.model_copy(update={"validation": None}),
+        )
+    train = data.train.model_copy(update={"objective": objective})
+    return record.replace(settings=s.changed(**changes), data=data.model_copy(update={"train": train}))
+
+
+def with_new_rows(record: Record, epochs: float, *, has_other_loss: bool = False) -> Record:
     """A phase on data that has just changed, at the first one's rates. It takes in any steps that were left."""
     record = record.replace(best=None)  # of other validation rows
     if record.phase.end is None:
-        return record
+        phase = record.phase.model_copy(update={"start": record.step, "has_other_loss": has_other_loss})
+        return record.with_next(phase) if has_other_loss or record.settings.objective == "dpo" else record
     steps = max(MIN_STEPS, math.ceil(epochs * record.settings.epoch_length(record.data.tokens)))
     end = record.step + max(steps, 0 if record.finished else record.phase.end - record.step)
-    rate = Rate.of(record.settings)
-    return record.with_next(Phase(start=record.step, end=end, rate=rate, held_before=record.held_seconds))
+    rate = Rate.of(record.settings).model_copy(update={"warmup_from": record.step} if has_other_loss else {})
+    phase = Phase(start=record.step, end=end, rate=rate, held_before=record.held_seconds, has_other_loss=has_other_loss)
+    return record.with_next(phase)
 
 
 def describe_more(before: Record, after: Record, more: More) -> str:

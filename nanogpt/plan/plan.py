@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from nanogpt import units
-from nanogpt.config.settings import LENGTHS, DeviceKind, Overrides, Settings, checked, typed
+from nanogpt.config.settings import LENGTHS, DeviceKind, Objective, Overrides, Settings, checked, typed
 from nanogpt.data.source import Source
 from nanogpt.data.tasks.task import Measure, Survey
 from nanogpt.data.tokenizer import GPT2_SIZE
@@ -33,6 +33,9 @@ MAX_STEP_TOKENS = {"cpu": 2048, "gpu": 8192}  # for examples
 # A fact needs a dozen passes or more, and a habit about 3,000 examples. A small sheet may be either.
 FEWEST_EPOCHS, MOST_EPOCHS, EXAMPLES = 3, 16, 3000
 LABEL_EXAMPLES = 800  # labels are learnt sooner
+DOCUMENT_EPOCHS = 2  # each has a passage a dozen times
+PAIRS = 2000  # DPO soon overfits, so it reads pairs again only if there are fewer
+DPO_RATE = 0.1  # times the rates for learning answers
 REPLAY_SHARE, SMALL_SHEET_REPLAY_SHARE = 0.2, 0.3  # a small sheet is read so often that it wipes out more
 LORA_LR, SMALL_SHEET_LORA_LR = 1e-3, 5e-4  # likewise
 WARMUP_SHARE, MAX_WARMUP_STEPS = 0.05, 100
@@ -82,7 +85,7 @@ def plan(overrides: Overrides, machine: Machine, base: "Pretrained | None" = Non
     if measure and measure.examples:
         s = decide(sizing.batch_of_examples(s))
         s = decide(_layout(s, base, measure))
-        s = decide(sizing.epochs_of_examples(s, epochs_to_learn(measure.examples, measure.has_labels)))
+        s = decide(sizing.epochs_of_examples(s, epochs_to_learn(measure.examples, measure.has_labels, s.objective)))
     elif measure:
         s = decide(sizing.batch_of_text(s))
         s = decide(sizing.epochs_of_text(s))
@@ -103,7 +106,8 @@ def plan(overrides: Overrides, machine: Machine, base: "Pretrained | None" = Non
     check_memory(s, parameters, machine)
     if data and sizing.tokens is not None and not data.has_examples:
         _check_enough(s, sizing.tokens, data.bytes)
-    return Plan(s, Estimate.of(s, parameters, machine, sizing.tokens), sizing.tokens, measure)
+    estimate = Estimate.of(s, parameters, machine, sizing.tokens, measure.passages if measure else 0)
+    return Plan(s, estimate, sizing.tokens, measure)
 
 
 def new_settings(overrides: Overrides) -> Settings:
@@ -116,7 +120,7 @@ def _replay(s: Settings, base: "Pretrained | None", data: Survey | None) -> Deci
     can_replay = bool(base and base.chats and (data is None or data.has_examples))
     if s.replay and not can_replay:
         raise UserError("Replay is for conversations, on a model that chats already.", Remedy("Leave out $replay."))
-    if not (can_replay and data) or data.bar_to_replay:
+    if not (can_replay and data) or s.objective == "dpo" or data.bar_to_replay:
         return {}
     return {"replay": SMALL_SHEET_REPLAY_SHARE if data.is_small_sheet else REPLAY_SHARE}
 
@@ -127,7 +131,7 @@ def _layout(s: Settings, base: "Pretrained | None", measure: Measure) -> Decided
         return {}
     if not is_plain_attention(base.config):
         return {"compile": False}
-    return {"computed_share": measure.computed_share(s.context, s.batch_size)}
+    return {"computed_share": measure.computed_share(s.context, s.rows_per_step)}
 
 
 def _vocabulary(s: Settings, measure: Measure) -> Decided:
@@ -138,7 +142,11 @@ def _vocabulary(s: Settings, measure: Measure) -> Decided:
     return {"tokenizer": name, "vocab_size": s.vocab_size if is_padded else size}
 
 
-def epochs_to_learn(examples: int, has_labels: bool = False) -> int:
+def epochs_to_learn(examples: int, has_labels: bool = False, objective: Objective | None = None) -> int:
+    if objective == "documents":
+        return DOCUMENT_EPOCHS
+    if objective == "dpo":
+        return min(FEWEST_EPOCHS, max(1, PAIRS // examples))
     return min(MOST_EPOCHS, max(FEWEST_EPOCHS, (LABEL_EXAMPLES if has_labels else EXAMPLES) // examples))
 
 
@@ -171,7 +179,7 @@ class _Sizing:
         return 0 if self.tokens is None else self.steps(s) / s.epoch_length(max(1, self.tokens))
 
     def _rows(self, s: Settings) -> int:
-        return (self.tokens or 0) // (s.context + 1)
+        return (self.tokens or 0) // (s.context + 1) // s.sides
 
     def _batch_within(self, s: Settings, most: int) -> int:
         """A power of two, times what it takes to be shared among processes and micro-batches."""
@@ -188,12 +196,14 @@ class _Sizing:
 
     def batch_of_examples(self, s: Settings) -> Decided:
         """The largest that leaves enough steps."""
-        most = min(FEWEST_EPOCHS * self._rows(s) // MIN_STEPS, MAX_STEP_TOKENS[self.machine.kind] // s.context)
+        fitting = MAX_STEP_TOKENS[self.machine.kind] // s.context // s.sides
+        most = min(FEWEST_EPOCHS * self._rows(s) // MIN_STEPS, fitting)
         return {"batch_size": self._batch_within(s, most)}
 
     def epochs_of_examples(self, s: Settings, epochs: int) -> Decided:
         epochs = max(epochs, math.ceil(MIN_STEPS / s.epoch_length(self.tokens or 1)))
-        ends_sooner = s.budget and self._passes(s) < epochs
+        # Half-learnt passages are of no use, so documents take as many days as they need, unless a budget was given.
+        ends_sooner = s.budget and s.objective != "documents" and self._passes(s) < epochs
         return self._in_epochs(epochs) if self._may_end_early and not ends_sooner else {}
 
     def batch_of_text(self, s: Settings) -> Decided:
@@ -229,6 +239,12 @@ class _Sizing:
 
 
 def rates(s: Settings, *, is_gentle: bool = False) -> Decided:
+    if s.objective != "dpo" or "lr" in s.model_fields_set:
+        return _usual_rates(s, is_gentle=is_gentle)
+    return {key: DPO_RATE * rate for key, rate in _usual_rates(s, is_gentle=False).items()}
+
+
+def _usual_rates(s: Settings, *, is_gentle: bool) -> Decided:
     """Where one rate serves every weight, that is the user's or the preset's `lr`, if there is one."""
     is_gpt2_like, has_lr = spec_for(s).uses_transformers, "lr" in s.model_fields_set
     if s.lora_rank or (s.optimizer == "adamw" and (s.init_from or is_gpt2_like)):

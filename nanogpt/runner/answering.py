@@ -1,4 +1,4 @@
-"""Has questions answered on a back end, in as many jobs as it takes: for replay, for the report, and to predict."""
+"""Has questions answered on a back end, in as many jobs as it takes: for replay, documents, the report and predict."""
 
 import math
 from collections.abc import Generator, Sequence
@@ -7,12 +7,12 @@ from functools import cached_property
 
 from nanogpt.backends.events import Ended, EndOfStart, Errand, Event, Predict, Waiting
 from nanogpt.backends.local import Backend, Session
-from nanogpt.data.examples import read_examples
-from nanogpt.data.readers.records import Message
+from nanogpt.data.examples import read_examples, takes_pairs
 from nanogpt.errors import Notify
 from nanogpt.evaluate.asking import Asker
+from nanogpt.evaluate.exams import exam_for
 from nanogpt.evaluate.prediction import Prediction
-from nanogpt.evaluate.report import Exam, speakers_of
+from nanogpt.evaluate.report import Exam, Speakers, speakers_of
 from nanogpt.plan.estimate import Cost
 from nanogpt.store import checkpoint, report
 from nanogpt.store.checkpoint import Checkpoint
@@ -45,10 +45,11 @@ class Answering(ExitStack):
 
     @cached_property
     def own_exam(self) -> Exam:
-        return self._exam(self.asker)
+        return exam_for(self.asker, self.speakers)
 
-    def _exam(self, asker: Asker, test: Sequence[list[Message]] | None = None) -> Exam:
-        return Exam(asker, self.enter_context(speakers_of(self.run, self.current, self.notify)), test)
+    @cached_property
+    def speakers(self) -> Speakers:
+        return self.enter_context(speakers_of(self.run, self.current, self.notify))
 
     def has_own_report(self) -> bool:
         found = report.read(self.run.folder, record := self.current.record)
@@ -64,8 +65,9 @@ class Answering(ExitStack):
             self.forget(prediction.asked)
             return f"It has replied to {len(prediction.rows):,} rows."
         if errand.test:
-            settings = self.current.record.settings
-            yield from self.report(self._exam(self.asker, read_examples(errand.test, settings, self.notify)))
+            record = self.current.record
+            test = read_examples(errand.test, record.settings, self.notify, pairs=takes_pairs(record.asked))
+            yield from self.report(exam_for(self.asker, self.speakers, test))
         elif not self.has_own_report():
             yield from self.report(self.own_exam)
         return "The report is ready."
@@ -112,9 +114,10 @@ class Answering(ExitStack):
     def _batch_seconds(self, asked: Sequence[Questions]) -> list[float]:
         """Of each that is still to be answered."""
         record, current = self.asker.record, self.current
-        shapes = (
-            (len(each.batches[n]), len(each.prompts[each.batches[n][-1]]), each.max_tokens)
-            for each in asked
-            for n in each.unanswered(current)
-        )
-        return [estimates.reply_seconds(record.settings, record.parameters, self.asker.kind, *each) for each in shapes]
+
+        def seconds(each: Questions, batch: Sequence[int]) -> float:
+            shape = len(batch) * each.variants, len(each.prompts[batch[-1]]), max(1, each.max_tokens)
+            model = record.settings, record.parameters, self.asker.kind
+            return estimates.reply_seconds(*model, *shape, variants=each.variants, is_rough=each.speaker.is_rough)
+
+        return [seconds(each, each.batches[n]) for each in asked for n in each.unanswered(current)]

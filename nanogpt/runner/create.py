@@ -11,6 +11,8 @@ from nanogpt.backends.local import Backend
 from nanogpt.config.settings import COLUMNS, FINEWEB_EDU, HUB_PREFIX, Overrides, Settings, typed
 from nanogpt.data.chat.template import Segment
 from nanogpt.data.corpus import Corpus
+from nanogpt.data.examples import takes_pairs
+from nanogpt.data.questions import resolve_documents
 from nanogpt.data.readers import ReadOptions
 from nanogpt.data.resolve import resolve_source, resolve_uploads, resolve_validation
 from nanogpt.data.source import Source
@@ -28,6 +30,8 @@ from nanogpt.store.checkpoint import Checkpoint
 from nanogpt.store.record import PRIVATE, Data, Record
 from nanogpt.store.run import RunFolder
 from nanogpt.store.validation import write_validation
+
+Kinds = dict[str, Any]  # the fields of `ReadOptions` that say what the model can learn from
 
 
 class NoDefaultData(UserError):
@@ -80,7 +84,17 @@ def draft(
     if parent and parent.system_prompt == PRIVATE:
         parent = parent.changed(system_prompt=None)
     for_assistant |= bool(pretrained and pretrained.tokenizer.chat_template)
-    train, validation, columns = _sources(rough.settings, parent, folder, notify, uploads, for_assistant)
+    if asked.get("objective") in ("dpo", "documents") and not (pretrained and pretrained.chats):
+        remedy = Remedy("Give one as $init_from, such as HuggingFaceTB/SmolLM2-360M-Instruct.")
+        raise UserError(f"The objective {asked['objective']} needs a model that chats already.", remedy)
+    kinds = {
+        "for_assistant": for_assistant,
+        "takes_pairs": bool(pretrained and pretrained.chats and takes_pairs(asked)),
+    }
+    train, validation, columns = _sources(rough.settings, parent, folder, notify, uploads, kinds)
+    if asked.get("objective") == "dpo" and train.objective != "dpo":
+        raise UserError(f"{train.name} holds no pairs. Name its columns prompt, chosen and rejected.")
+    columns |= {"objective": train.objective} if train.objective != "sft" else {}
 
     task, stats = task_of(train), DatasetStats(Corpus(train, folder), rough.settings.seed)
     survey = task.survey(stats, validation, rough.settings, asked, parent, notify)
@@ -108,6 +122,8 @@ def draft(
             validation_digest=write_validation(folder, arrays),
             bytes_per_token=bytes_per_token,
             tokens=tokens,
+            pairs=stats.rows * (s.objective == "dpo"),
+            unwritten=measure.passages,
         ),
     )
     return Draft(record, planned.estimate, survey, measure, pretrained)
@@ -149,17 +165,17 @@ def _sources(
     folder: Path,
     notify: Notify,
     uploads: Sequence[Path],
-    for_assistant: bool,
+    kinds: Kinds,
 ) -> tuple[Source, Source | None, dict[str, Any]]:
     """The data to train on, any to validate on, and the settings that were taken from `parent` to read them."""
     for inherited in _parents_columns(settings, parent) if parent else ():
         said: list[str] = []
         with suppress(UserError):  # this data has other columns
-            found = _read(settings.changed(**inherited), folder, said.append, uploads, for_assistant)
+            found = _read(settings.changed(**inherited), folder, said.append, uploads, kinds)
             for notice in said:
                 notify(notice)
             return *found, inherited
-    return *_read(settings, folder, notify, uploads, for_assistant), {}
+    return *_read(settings, folder, notify, uploads, kinds), {}
 
 
 def _parents_columns(settings: Settings, parent: Settings) -> Iterator[dict[str, Any]]:
@@ -174,24 +190,28 @@ def _parents_columns(settings: Settings, parent: Settings) -> Iterator[dict[str,
 
 
 def _read(
-    settings: Settings, folder: Path, notify: Notify, uploads: Sequence[Path], for_assistant: bool
+    settings: Settings, folder: Path, notify: Notify, uploads: Sequence[Path], kinds: Kinds
 ) -> tuple[Source, Source | None]:
     reading, copy = ReadOptions.from_settings(settings.model_dump(), notify), folder / "train.parquet"
-    reading = replace(reading, for_assistant=for_assistant and not settings.text_column)
+    reading = reading if settings.text_column else replace(reading, **kinds)
     given = resolve_validation(settings.val_data, reading, copy.with_stem("validation")) if settings.val_data else None
     try:
-        if uploads:
+        if settings.objective == "documents":
+            train, validation = resolve_documents(settings.data, uploads, reading, copy), given
+        elif uploads:
             train, validation = resolve_uploads(uploads, reading, copy, given)
         else:
             train, validation = resolve_source(settings.data, reading, copy, settings.split, given)
     except UserError as error:
-        is_default = not uploads and settings.data.removeprefix(HUB_PREFIX) == FINEWEB_EDU
+        is_default = not (uploads or settings.objective) and settings.data.removeprefix(HUB_PREFIX) == FINEWEB_EDU
         raise (NoDefaultData(error.problem.text) if is_default else error) from None
     if given and not uploads and (given.files, given.hub) == (train.files, train.hub):
         raise UserError(
             "The validation data is the training data itself.", Remedy("Leave out $val_data, and a share is set aside.")
         )
-    if validation and task_of(validation) is not task_of(train):
+    if validation and (validation.objective == "dpo") != (train.objective == "dpo"):
+        raise UserError(f"Only one of {train.name} and {validation.name} holds pairs. Give one kind.")
+    if validation and bool(validation.chat) != bool(train.chat):
         chat, text = sorted((train, validation), key=lambda source: not task_of(source).takes_messages)
         raise UserError(f"{chat.name} holds conversations, but {text.name} reads as text. Give one kind.")
     return train, validation

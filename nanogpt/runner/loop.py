@@ -17,6 +17,7 @@ from nanogpt.runner.answering import Answering
 from nanogpt.runner.changes import save_changes
 from nanogpt.runner.prefetch import Prefetcher
 from nanogpt.runner.recovery import recover
+from nanogpt.runner.writing import with_more_questions
 from nanogpt.store import checkpoint, inventory, metrics
 from nanogpt.store import report as reports
 from nanogpt.store.checkpoint import Checkpoint, Damaged
@@ -82,6 +83,7 @@ class Runner:
 
     def _train(self, before_chunk: Callable[[Record], None]) -> Generator[Event, None, NoReturn]:
         self._end_if_done()
+        yield from self._write_questions(before_chunk)
         self.prefetcher.prepare_until(self._chunk_end(self.record.step))
         yield Waiting("Getting ready")
         unless_stopped(lambda: preload(self.current, self.kind, forks=self.backend.is_metered), self.run.live)
@@ -98,6 +100,14 @@ class Runner:
                 yield from self._after_chunk(report, booking)
             self._end_if_done()
 
+    def _write_questions(self, before_job: Callable[[Record], None]) -> Iterator[Event]:
+        while self.record.data.unwritten:
+            before_job(self.record)
+            self._amend((yield from with_more_questions(self.answering)))
+            self._restart_prefetcher()
+            del self.answering.asker  # it has read the rows as they were
+            yield Saved(self.record, "Its questions about the documents are saved.")
+
     def _grow(self) -> Iterator[Event]:
         if (larger := growth.with_due_growth(self.record, self.machine)) is not self.record:
             yield Waiting("Growing the model")
@@ -106,7 +116,7 @@ class Runner:
     def _replay(self) -> Generator[Event, None, General | None]:
         """The general questions, if their table is still to be made. Under a quota, the chunk answers them."""
         record, part = self.record, inventory.replay_part(self.record)
-        if not record.settings.replay or (part and not complete(self.run, record, [part])):
+        if not record.settings.replay_share or (part and not complete(self.run, record, [part])):
             return None
         if part:
             self.notify("The general replies for replay were lost. They are written anew, and may differ a little.")
@@ -185,7 +195,7 @@ class Runner:
         step, cost = self.record.step, Cost.of(self.record, self.kind)
         if step and self.budget_left < cost.seconds_for(1):
             self._finish_at_budget()
-        has_new_shape = step in (self.first_step, self.record.grown_at)
+        has_new_shape = step in (self.first_step, self.record.optimizer_from)
         is_cold = has_new_shape and not self.eager and may_compile(self.record) is not False
         steps, asked = self._chunk_end(step) - step, self.controls.steps_per_request
         if asked and asked != self.advised_on:

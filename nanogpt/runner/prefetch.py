@@ -15,7 +15,7 @@ class Prefetcher:
         corpus, settings = Corpus(record.data.train, run.data), record.settings
         # Made here: a task may import transformers, which must not happen in a thread beside a fork.
         self._stream = task.stream(corpus, record.data.held_out, settings.seed, record.cursor)
-        self.token_bytes, self._step_tokens = task.token_bytes, settings.batch_size * (settings.context + 1)
+        self.token_bytes, self._step_tokens = task.token_bytes, settings.rows_per_step * (settings.context + 1)
         self._folder = run.scratch("tokens")
         self._changed = threading.Condition()
         self._windows: list[Window] = []

@@ -11,7 +11,6 @@ import pytest
 import torch
 import transformers
 
-from nanogpt.data.tokenizer import byte_tokenizer
 from nanogpt.plan.estimate import FREE_SECONDS, total_steps
 from nanogpt.plan.plan import new_settings
 from nanogpt.runner.answering import HEADROOM
@@ -59,13 +58,11 @@ MOST = {"small": (40e9, 0.065), "ngram": (43e9, 1.15 * 0.0635)}  # bytes and mod
 HEAVIEST_SHOWN = 8
 
 
-def small_llama(folder):
+def small_llama(folder, template=None):
     """The blocks of SmolLM2-135M, fewer times."""
     shape = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
     config = transformers.LlamaConfig(**shape, num_hidden_layers=3, vocab_size=8192, tie_word_embeddings=True)
-    transformers.LlamaForCausalLM(config).save_pretrained(folder)
-    byte_tokenizer().save(folder)
-    return str(folder)
+    return str(save_model(folder, transformers.LlamaForCausalLM(config), template))
 
 
 def large_base(folder, size):
@@ -235,6 +232,35 @@ def test_an_assistant_replays_trains_and_reports_in_one_request_and_predicts_in_
     assert batch["syncs"] <= 4 * steps
     assert peak <= room <= 2 * peak
     assert planned / HEADROOM <= seconds <= planned * HEADROOM
+
+
+def test_dpo_trains_compiled_and_its_reference_makes_no_step_wait(tmp_path, record_property):
+    length = random.Random(0).randint
+    texts = ((f"{n} " + "?" * length(20, 100), "!" * length(20, 120), "." * length(20, 120)) for n in range(4000))
+    (tmp_path / "pairs.csv").write_text("prompt,chosen,rejected\n" + "".join(",".join(row) + "\n" for row in texts))
+    settings = {"init_from": small_llama(tmp_path / "llama", TEMPLATE), "data": str(tmp_path / "pairs.csv")}
+    found = dry_run(tmp_path, "sm_120", settings | {"compile": True})
+    record = checkpoint.latest(RunFolder(found.folder), verified=True).record
+    assert (record.step, record.settings.objective, record.execution.compile) == (6, "dpo", True), found.log
+    for worker in found.workers:
+        assert not (worker["graph_breaks"] or worker["recompiles"])
+        assert [(step["compiles"], step["syncs"]) for step in worker["steps"][1:]] == [(0, 0)] * 2
+    room = estimates.training_bytes(record.settings, record.parameters, "gpu", record.execution.micro_batch)
+    assert found.workers[1]["peak_memory"] <= room
+    record_property("summary", summary("DPO", CARDS["sm_120"], *found.workers))
+
+
+def test_questions_are_written_in_one_request_and_learnt_and_tested_in_the_next(tmp_path):
+    (tmp_path / "guide.txt").write_text(" ".join(f"The room number {n} has a view of the sea." for n in range(4)))
+    settings = {"init_from": small_llama(tmp_path / "llama", TEMPLATE), "data": str(tmp_path / "guide.txt")}
+    found = dry_run(tmp_path, "sm_120", settings | {"objective": "documents", "steps": 2, "replay": 0})
+    record = checkpoint.latest(RunFolder(found.folder), verified=True).record
+    assert record.finished and not record.data.unwritten, found.log
+    assert report.read(found.folder, record), found.log
+    writing, _ = found.workers
+    (batch,) = writing["replies"]
+    assert batch["shape"][0] == 4 and batch["syncs"] <= 4 * batch["shape"][2]
+    assert not found.hub_calls_in_workers
 
 
 def test_out_of_memory_on_the_card_halves_the_micro_batch(tmp_path, record_property):
