@@ -37,6 +37,8 @@ def plan(
 
 def time_needed(estimate: Estimate, backend: Backend) -> str:
     time = f"About {units.duration(estimate.seconds)} of {estimate.device.upper()} time"
+    if backend.is_metered and estimate.free_days > 1:
+        return f"{time}, which takes {estimate.free_days:,} days of free quota."
     return f"{time}, {estimate.seconds / FREE_SECONDS:.0%} of a free day's." if backend.is_metered else f"{time}."
 
 
@@ -103,7 +105,7 @@ def prospects(record: Record, backend: Backend) -> list[Prospect]:
 
 def holds_conversations(overrides: Overrides, uploads: Sequence[Path]) -> bool:
     """As an assistant would read the data. False means plain text."""
-    reading = replace(ReadOptions.from_settings(overrides, lambda _: None), for_assistant=True)
+    reading = replace(ReadOptions.from_settings(overrides, lambda _: None), for_assistant=True, takes_pairs=True)
     if reading.chat:
         return True
     with tempfile.TemporaryDirectory() as folder:

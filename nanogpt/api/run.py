@@ -12,18 +12,23 @@ from nanogpt.api.handle import PathLike, RunHandle
 from nanogpt.backends.elsewhere import jobs, script
 from nanogpt.backends.events import Assess, Controls, Predict, TrainRequest
 from nanogpt.config.settings import Sampling, is_free, is_int, typed
+from nanogpt.data.corpus import Corpus
+from nanogpt.data.examples import trained_on
+from nanogpt.data.questions import as_table
 from nanogpt.errors import UserError, require
 from nanogpt.export.folder import export_folder, merged
 from nanogpt.export.gguf import export_gguf
 from nanogpt.hub import mirror
 from nanogpt.hub.publishing import Publication
+from nanogpt.hub.pull import complete
 from nanogpt.io.terminal import say
 from nanogpt.runner.manage import fork
-from nanogpt.store import checkpoint, corrections, lock, scores
+from nanogpt.store import checkpoint, corrections, inventory, lock, scores
 from nanogpt.store.corrections import Correction
 from nanogpt.store.report import AssistantReport
 from nanogpt.store.scores import Progress, Scores
 from nanogpt.store.status import Status, status
+from nanogpt.store.validation import readable_data
 
 if TYPE_CHECKING:
     from nanogpt.evaluate.scoring import Score
@@ -65,7 +70,7 @@ class Run(RunHandle):
                 If it raises, the run is saved and the exception is raised here.
             more: Train a finished run further, by steps (500) or by time ("5m"). Its finished model is kept.
             time: Train for at most this long now, as in "1h". A finished run is trained that much more.
-            add: A file of new rows for an assistant, or several. A new answer to an old question replaces it.
+            add: Files of new rows, pairs or documents for an assistant. A new answer to an old question replaces it.
             until_step: Pause at this step.
             steps_per_request: Steps between two checkpoints. A minute's by default.
             keep: Which copy wins if the disk's and the Hub's have diverged.
@@ -104,6 +109,18 @@ class Run(RunHandle):
         if not errand.out.exists():
             raise UserError("It was stopped. Ask again, and it goes on from where it was.")
         return errand.out
+
+    def questions(self) -> list[dict[str, str]]:
+        """The `question` and `answer` of each row that an assistant trains on, and the `source` of a document's.
+
+        A document's rows are listed once the model has written them. To correct one, `add` it with another answer.
+        """
+        with self._snapshot() as newest:
+            require(newest.record.task.takes_messages, f"{self.name} continues text, and has no questions.")
+            complete(self.files, newest.record, inventory.data_parts(newest.record))
+            data = readable_data(self.files, newest, say).data
+        rows = trained_on(Corpus(data.train, self.files.data), data.held_out, newest.record.settings.seed)
+        return as_table(rows)
 
     def correct(self, question: str, answer: str, system: str = "") -> None:
         """Note the right answer to a question, for the next `train` to learn."""

@@ -8,7 +8,7 @@ from typing import Self
 
 from nanogpt.backends.events import Assess, Controls, Ended, Errand, Event, HandOver, Notice, Predict, Saved
 from nanogpt.data.first_rows import FirstRows, Question
-from nanogpt.data.readers import FORMATS, RECORD_FORMATS
+from nanogpt.data.readers import FORMATS
 from nanogpt.data.readers.columns import ColumnNeeded
 from nanogpt.data.readers.excel import SheetNeeded
 from nanogpt.data.tables import WRITTEN_FORMATS, write_table
@@ -30,7 +30,7 @@ __all__ = ["Controls", "Ended", "Event", "HandOver", "Notice", "Saved"]
 __all__ += ["Activity", "HubStatus", "Record", "Status", "bits_per_byte", "line_chart"]
 __all__ += ["LIST_HEADER", "Comparison", "Deletion", "Listing", "OnlyOnHub", "Summary", "list_row"]
 __all__ += ["TITLES", "Accuracy", "Progress", "TaskScore", "score_table"]
-__all__ += ["FORMATS", "RECORD_FORMATS", "ColumnNeeded", "FirstRows", "Question", "SheetNeeded"]
+__all__ += ["FORMATS", "ColumnNeeded", "FirstRows", "Question", "SheetNeeded"]
 __all__ += ["WRITTEN_FORMATS", "Assess", "AssistantReport", "Correction", "Errand", "Predict", "write_table"]
 
 RECENT_STEPS = 20

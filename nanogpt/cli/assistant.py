@@ -1,5 +1,6 @@
-"""`report` and `predict`."""
+"""`report`, `predict` and `questions`."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -7,6 +8,7 @@ from typer import Argument, Option
 
 import nanogpt
 from nanogpt.cli import options as o
+from nanogpt.errors import UserError
 from nanogpt.io.terminal import say, suggest, table
 
 _CELL_WIDTH = 48
@@ -33,6 +35,21 @@ def report(
 def _shortened(text: str) -> str:
     line = " ".join(text.split())
     return line if len(line) <= _CELL_WIDTH else f"{line[: _CELL_WIDTH - 1]}…"
+
+
+def questions(
+    name: o.RunName,
+    out: Annotated[Path, Argument(metavar="OUT", help="A new file: .csv, .tsv, .xlsx, .jsonl, .json or .parquet.")],
+) -> None:
+    """Write the questions and answers that an assistant trains on, each with its place in your documents."""
+    from nanogpt.data.tables import check_writable, write_table
+
+    check_writable(out)
+    if not (rows := nanogpt.Run(name).questions()):
+        raise UserError(f"The questions are written when training begins: nanogpt train {name}")
+    write_table(rows, out)
+    say(f"Wrote {len(rows):,} rows to {out}.")
+    suggest({"teach it the answers that you correct there": f"nanogpt train {name} --add {shlex.quote(str(out))}"})
 
 
 def predict(

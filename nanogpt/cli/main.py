@@ -24,7 +24,7 @@ _COMMANDS: dict[str, tuple[Callable[..., None], ...]] = {
     "Train": (train.train, space.serve, train.plan, train.status),
     "Runs": (runs.list_runs, runs.compare, runs.fork, runs.delete),
     "Use a model": (evaluate.evaluate, models.sample, models.chat, models.export, models.publish),
-    "An assistant": (assistant.report, assistant.predict),
+    "An assistant": (assistant.report, assistant.predict, assistant.questions),
     "Data": (data.data, data.prepare),
     "This machine": (machine.hardware, machine.doctor, machine.bench),
     "A Space": (space.deploy, space.drive),

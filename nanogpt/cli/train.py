@@ -28,7 +28,7 @@ def train(
     more: o.More = None,
     time: Annotated[str | None, Option("--for", help="Train this long now, even if finished: 90s, 1h.")] = None,
     grow: Annotated[bool | None, Option(help="By default it grows when due, unless you chose its shape.")] = None,
-    add: Annotated[list[Path] | None, Option(metavar="FILE", help="New rows and corrections for an assistant.")] = None,
+    add: Annotated[list[Path] | None, Option(metavar="FILE", help="Rows, pairs or documents for an assistant.")] = None,
     until_step: Annotated[int | None, Option(min=0, help="Pause at this step.")] = None,
     steps_per_request: o.StepsPerRequest = None,
     budget: o.Budget = None,

@@ -8,11 +8,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from nanogpt.data.examples import takes_pairs
 from nanogpt.data.readers import RECORD_FORMATS, Piece, ReadOptions, format_of, read_records
 from nanogpt.data.readers.columns import LOOK_AHEAD, ColumnNeeded, choose_column, plain_name, text_sizes
 from nanogpt.data.readers.conversations import PROMPT_NAMES, RESPONSE_NAMES, show_layout
 from nanogpt.data.readers.excel import SheetNeeded, sheet_names
 from nanogpt.data.readers.messages import is_messages
+from nanogpt.data.readers.pairs import holds_pairs
 from nanogpt.data.readers.records import UNNAMED, Conversation, Message
 from nanogpt.data.resolve import read_files, zip_members
 from nanogpt.data.selection import for_training, split_by_name
@@ -34,7 +36,9 @@ class Question(NamedTuple):
     inherited: Named  # what a parent run read
 
     def reading(self, named: Named, notify: Notify = lambda _: None) -> ReadOptions:
-        return replace(ReadOptions.from_settings(self.given | named, notify), for_assistant=self.for_assistant)
+        reading = ReadOptions.from_settings(self.given | named, notify)
+        pairs = self.for_assistant and takes_pairs(self.given | named)
+        return replace(reading, for_assistant=self.for_assistant, takes_pairs=pairs)
 
 
 @dataclass
@@ -142,7 +146,12 @@ def _choose_columns(found: FirstRows, question: Question, tables: Sequence[_Tabl
     if question.given.keys() & {TEXT, *CHAT} or not common.issuperset(map(plain_name, kept.values())):
         kept = {}
     usual, as_text = table.shown_as_read(question, kept), question._replace(for_assistant=False).reading({})
-    if RESPONSE in usual and len(tables) == 1 and TEXT in (table.chosen(as_text) or ()):
+    if (
+        RESPONSE in usual
+        and len(tables) == 1
+        and not holds_pairs(table.records)
+        and TEXT in (table.chosen(as_text) or ())
+    ):
         kept = usual  # unless they are named, a model with no chat template learns that column of text
     picked = {key: name for key in keys if (name := question.picked.get(key, "")) in choices}
     picked = {key: name for key, name in picked.items() if name != usual.get(key) or plain_name(name) in common}
@@ -175,7 +184,7 @@ def _count(found: FirstRows, pieces: Iterator[Piece]) -> None:
     for content, ends in pieces:
         if isinstance(content, Conversation) and not length:
             first = content.messages[:_MESSAGES]
-            found.messages = [{key: _short(value) for key, value in message.items()} for message in first]
+            found.messages = [_short(message) for message in first]
         elif not length:
             found.text = _short(content if isinstance(content, str) else " ".join(map(str, content)))
         elif isinstance(content, Conversation) != bool(found.messages):
@@ -187,6 +196,8 @@ def _count(found: FirstRows, pieces: Iterator[Piece]) -> None:
 
 
 def _short(value: Any, length: int = _TEXT_LENGTH) -> Any:
+    if isinstance(value, dict):
+        return {key: _short(each) for key, each in value.items()}
     if not isinstance(value, str):
         return value
     return value[:length].encode(errors="replace").decode() + "…" * (len(value) > length)

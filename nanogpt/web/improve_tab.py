@@ -1,6 +1,8 @@
 """The Improve tab, for an assistant's new rows and its corrections, and the playground's form that makes one."""
 
+import functools
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +19,14 @@ from nanogpt.web.start import HOW_MUCH, Starts
 from nanogpt.web.state import AppState
 
 _ADD = (
-    "Upload more examples, in the same columns. It learns them together with the old ones, and a new answer to an old "
-    "question replaces it. The model that you have now is kept."
+    "Upload more examples in the same columns, a document, or pairs in the columns prompt, chosen and rejected. A new "
+    "answer to an old question replaces it. The model that you have now is kept."
 )
+_WRITTEN = (
+    "The model wrote most of these questions, and the rest are words from the answer. To correct an answer, download "
+    "the table, edit it, and upload it under “More examples”."
+)
+_SHOWN_QUESTIONS = 100
 _NONE = "There are none yet. Under Playground, press “Correct this reply” when it gets one wrong."
 _SHOWN_CHARACTERS = 80
 
@@ -37,6 +44,8 @@ def build_improve_tab(starts: Starts, tabs: gr.Tabs, tab: gr.Tab) -> None:
             chosen = gr.Dropdown(label="Correction to remove", info="What it has already learnt from one stays learnt.")
             with gr.Row():
                 remove, download = gr.Button("Remove", min_width=120), gr.DownloadButton("Download them", min_width=120)
+        with gr.Accordion("Its questions about your documents", open=False, visible=False) as about_documents:
+            written, download_written = gr.HTML(elem_id="questions"), gr.DownloadButton("Download the table")
         with gr.Accordion("Train longer on the same examples", open=False):
             amount = gr.Textbox(label="How much longer", info=f"{HOW_MUCH} If empty: one more pass.", max_length=20)
             longer = gr.Button("Train longer")
@@ -47,7 +56,7 @@ def build_improve_tab(starts: Starts, tabs: gr.Tabs, tab: gr.Tab) -> None:
         rows = [[each.question, each.answer, "At the next Start" if each in due else "Yes"] for each in found[::-1]]
         table = markup.table(("Question", "Right answer", "Learnt"), rows) if rows else markup.caption(_NONE)
         choices = [(each.question[:_SHOWN_CHARACTERS], each.id) for each in found[::-1]]
-        return {
+        return show_questions(run if is_open else None) | {
             closed: gr.update(visible=not is_open),
             form: gr.update(visible=is_open),
             listing: markup.heading("Corrections") + table + (_not_pushed(run) if found else ""),
@@ -55,6 +64,27 @@ def build_improve_tab(starts: Starts, tabs: gr.Tabs, tab: gr.Tab) -> None:
             managing: gr.update(visible=bool(found)),
             chosen: gr.update(choices=choices, value=None),
             download: gr.update(value=_as_file(found, Path(scratch.name)) if found else None),
+        }
+
+    @functools.lru_cache(maxsize=1)
+    def questions(name: str, digest: str) -> tuple[str, str | None]:
+        """As a table on the page, and as a file."""
+        if not (rows := Run(name).questions()):
+            return markup.caption("They are written when you press Start."), None
+        write_table(rows, path := Path(tempfile.mkdtemp(dir=scratch.name), "questions.csv"))
+        table = markup.table(("Question", "Answer", "From"), (row.values() for row in rows[:_SHOWN_QUESTIONS]))
+        count = f"These are the first {min(len(rows), _SHOWN_QUESTIONS)} of {len(rows):,}."
+        return markup.caption(f"{_WRITTEN} {count}") + table, str(path)
+
+    def show_questions(run: Run | None) -> Changes:
+        table, path, record = "", None, run and run.record()
+        if run and record and record.data.train.objective == "documents":
+            with suppress(UserError):  # someone else's, whose rows are private
+                table, path = questions(run.name, record.data.train.files[0].digest)
+        return {
+            about_documents: gr.update(visible=bool(table)),
+            written: table,
+            download_written: gr.update(value=path, visible=bool(path)),
         }
 
     def rows_of(paths: list[str] | None) -> dict[str, Any]:
@@ -68,7 +98,8 @@ def build_improve_tab(starts: Starts, tabs: gr.Tabs, tab: gr.Tab) -> None:
         app.run.remove_correction(id)
         app.push_soon(app.run)
 
-    again = keep_fresh(show, [closed, form, listing, learn, managing, chosen, download], tab=tab)
+    parts = [closed, form, listing, learn, managing, chosen, download, about_documents, written, download_written]
+    again = keep_fresh(show, parts, tab=tab)
     remove.click(for_owner(on_remove), chosen, **CONCURRENT).then(**again)
     started = [
         starts.on_click(add, rows_of, [files]),

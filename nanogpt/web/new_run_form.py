@@ -19,7 +19,7 @@ FINEWEB, DATASET, UPLOAD, BUILT_IN = "FineWeb-Edu", "A Hub dataset", "Your files
 EXAMPLE, EXAMPLE_FILE = "An example sheet", Path(__file__).with_name("example-sheet.csv")
 SMOLTALK, SMOLTALK_REPO = "smol-smoltalk", "HuggingFaceTB/smol-smoltalk"
 BY_BUDGET, OTHER_MODEL = "To fit the budget", "Another model"
-PLAIN_TEXT = "That is plain text. An assistant learns from conversations, such as a table of questions and answers."
+PLAIN_TEXT = "That is plain text. An assistant learns from conversations, or from documents that you upload."
 
 
 class Form(NamedTuple):
@@ -73,7 +73,7 @@ class Form(NamedTuple):
         for line in (self.more or "").splitlines():
             with suppress(UserError):
                 pairs |= typed(parse_pairs([line]))
-        given = _given({key: pairs.get(key) for key in (*LABELS, "encoding")})
+        given = _given({key: pairs.get(key) for key in (*LABELS, "encoding", "objective")})
         inherited = _columns_of(pairs.get("init_from") or self._start_model)
         return Question(self.uploads(), self.is_assistant, given, self.picks(), inherited)
 

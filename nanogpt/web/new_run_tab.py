@@ -13,7 +13,7 @@ import gradio as gr
 from nanogpt import units
 from nanogpt.api import Run, list_runs, planning
 from nanogpt.api.offers import DEFAULTS, OFFERS
-from nanogpt.api.values import FORMATS, RECORD_FORMATS, ColumnNeeded, FirstRows, Question, SheetNeeded
+from nanogpt.api.values import FORMATS, ColumnNeeded, FirstRows, Question, SheetNeeded
 from nanogpt.config.settings import PRESETS, Overrides, Settings
 from nanogpt.errors import UserError
 from nanogpt.web import markup, worker
@@ -29,7 +29,14 @@ SHEET, TEXT, PROMPT, RESPONSE, SYSTEM = LABELS
 CHAT = PROMPT, RESPONSE, SYSTEM
 _GOALS = "From scratch, a GPT learns to continue your text. An assistant is an open model taught to answer your way."
 _MODELS = "A larger one answers better, and is slower to train and to talk to."
-_CHATS = "A table of questions and answers, or conversations. About 150 teach a habit."
+_CHATS = (
+    "A table of questions and answers, or conversations: about 150 teach a habit. Or documents to answer questions "
+    "about, or a table of better and worse answers in the columns prompt, chosen and rejected."
+)
+_DOCUMENTS = (
+    "It will write questions about this, and learn to answer each with the sentence that it asks about. To teach a "
+    "style of writing instead, choose “A model from scratch”, and name a model to fine-tune. The text begins:"
+)
 _OPEN_ENDED = "It has no last step. Each Start trains it further, and there is always a model to download."
 _SIZES = "A preset, or the best for the budget and the text. A model to fine-tune keeps its own."
 _NGRAM = (
@@ -37,7 +44,6 @@ _NGRAM = (
     "so no Ollama or llama.cpp, loads only with trust_remote_code, and takes more storage."
 )
 _TAKES = "It takes " + " ".join([*FORMATS, ".zip"])
-_TAKES_CHATS = "It takes " + " ".join([*RECORD_FORMATS, ".zip"])
 _SYSTEM = "Instructions that it gets before every conversation, in training and afterwards, unless a row has its own."
 _SLOW = "These files take too long to show here. “Show the plan” reads them in full."
 _EVERY_FILE = "What you choose holds for every file, so give the files the same names for their sheets and columns."
@@ -66,7 +72,7 @@ def build_new_run_tab(app: AppState, tabs: gr.Tabs, shortcuts: Mapping[str, gr.B
     dataset = gr.Textbox(label="Dataset", placeholder="OWNER/NAME or OWNER/NAME:CONFIG", visible=False)
     with gr.Column(visible=False, elem_id="uploads") as uploading:
         files = gr.File(label=f.UPLOAD, file_count="multiple", height=170)
-        takes = gr.HTML(markup.caption(_TAKES))
+        gr.HTML(markup.caption(_TAKES))
     preview = DataPreview(files)
     system_prompt = gr.Textbox(label="System prompt (optional)", info=_SYSTEM, lines=2, visible=False)
     with gr.Column() as from_scratch:
@@ -100,7 +106,9 @@ def build_new_run_tab(app: AppState, tabs: gr.Tabs, shortcuts: Mapping[str, gr.B
             if taken := next((each for each in others if each.hub_repo == overrides.get("hub", "")), None):
                 raise UserError(f"{taken.hub_repo} holds the run {taken.run} already. Choose another repo.")
             if form.is_assistant and not planning.holds_conversations(overrides, uploads):
-                raise UserError(f.PLAIN_TEXT)
+                overrides = {"objective": "documents"} | overrides
+                if not uploads or overrides["objective"] != "documents":
+                    raise UserError(f.PLAIN_TEXT)
         return run, overrides, uploads
 
     def on_plan(who: str, *values: Any) -> tuple[Any, ...]:
@@ -130,11 +138,10 @@ def build_new_run_tab(app: AppState, tabs: gr.Tabs, shortcuts: Mapping[str, gr.B
         is_assistant = goal == f.ASSISTANT
         data = chat_source if is_assistant else source
         parts = [not is_assistant, not is_assistant, is_assistant, is_assistant, model == f.OTHER_MODEL]
-        shown = [gr.update(visible=visible) for visible in (*parts, data == f.DATASET, data == f.UPLOAD)]
-        return [*shown, markup.caption(_TAKES_CHATS if is_assistant else _TAKES)]
+        return [gr.update(visible=visible) for visible in (*parts, data == f.DATASET, data == f.UPLOAD)]
 
     choices = [goal, source, chat_source, model]
-    parts = [source, from_scratch, for_assistant, system_prompt, other_model, dataset, uploading, takes]
+    parts = [source, from_scratch, for_assistant, system_prompt, other_model, dataset, uploading]
     gr.on([choice.change for choice in choices], on_choice, choices, parts, trigger_mode="always_last", **DIRECT)
     search.change(_settings_with, search, table, trigger_mode="always_last", **DIRECT)
     open_ended.change(lambda is_open: gr.update(visible=not is_open), open_ended, budget, **DIRECT)
@@ -167,7 +174,8 @@ def _planned_text(new: planning.Draft) -> str:
     if new.measure.examples is None:
         size = f"{units.size(new.survey.bytes)}, {units.count(data.tokens)} tokens"
         return markup.quote(f"{name}: about {size}", "".join(text for text, _ in new.preview))
-    caption = f"{name}: about {new.measure.examples:,} conversations. It learns to write the highlighted part."
+    rows = {"dpo": "pairs", "documents": "questions"}.get(data.train.objective, "conversations")
+    caption = f"{name}: about {new.measure.examples:,} {rows}. It learns to write the highlighted part."
     return markup.quote(caption, new.preview)
 
 
@@ -288,10 +296,13 @@ def _learnt(found: FirstRows, form: Form) -> str:
                 parts += [("Its thought: ", False), (thought, is_learnt), ("\n", False)]
             parts += [(f"{_SPEAKERS[each['role']]}: ", False), (each["content"], is_learnt), ("\n", False)]
         caption = f"{count} conversation{plural} to learn from. It learns to write what is highlighted in the first:"
+        if worse := found.messages[-1].get("rejected"):
+            caption = f"{count} pair{plural} to learn from. It learns to prefer what is highlighted in the first:"
+            parts += [(f"And not: {worse['content']}", False), ("\n", False)]
         return markup.quote(caption, parts[:-1]) + notices
     if not found.text:
         return notices
     if form.is_assistant:
-        return markup.error(f.PLAIN_TEXT)
+        return markup.quote(_DOCUMENTS, found.text) + notices
     caption = f"{count} text{plural} to learn from. It learns to continue text like the first:"
     return markup.quote(caption, found.text) + notices

@@ -6,11 +6,13 @@ from transformers import pipeline
 from nanogpt import Run
 from nanogpt.api.offers import OFFERS
 from nanogpt.web.new_run_form import EXAMPLE, OTHER_MODEL
+from tests.data.test_documents import pdf
 from tests.hub.test_whole import wipe
 from tests.loopback.scheduler import Scheduler
 from tests.loopback.space import HOSTED
 from tests.models import TEMPLATE, llama, save_model
 from tests.runner.test_assistants import ROWS, read, sheet
+from tests.runner.test_documents import save_writer
 from tests.runs import latest
 from tests.web.patience import LIMITS, SECONDS, wait_until
 from tests.web.tabs import button, choose, download, expect_state, go_to, open_tab
@@ -52,7 +54,7 @@ def test_from_a_spreadsheet_to_an_assistant_that_answers_and_is_taken_away(brows
     page.locator("#uploads input[type=file]").set_input_files(write_pairs(tmp_path / "pairs.xlsx"))
     expect(page.locator(".file-preview")).to_be_visible()
     page.get_by_text("Other settings").click()
-    page.get_by_label("KEY=VALUE").fill("compile=false\nlr=0.01")
+    page.get_by_label("KEY=VALUE").fill("compile=false\nlr=0.01\nsteps=60\ndtype=fp32")
     expect(page.locator("#first-rows td").nth(1)).to_have_text(ANSWER)
     choose(page, "Column with the question", "Frage")
     choose(page, "Column with the answer", "Antwort")
@@ -105,6 +107,7 @@ def test_from_a_spreadsheet_to_an_assistant_that_answers_and_is_taken_away(brows
     assert Run("mine", home=tmp_path / "elsewhere").chat(messages, temperature=0) == ANSWER
 
 
+@pytest.mark.full
 def test_an_assistant_on_top_of_another_answers_after_a_restart(browser, launch, hub, token, home, tmp_path):
     save_model(tmp_path / "base", llama(hidden_size=64, initializer_range=0.2), TEMPLATE, hub)
     space = launch(Scheduler(), token_life=SECONDS, constants=LIMITS, **HOSTED)
@@ -141,6 +144,38 @@ def test_an_assistant_on_top_of_another_answers_after_a_restart(browser, launch,
     page.get_by_label("number input for New tokens").fill("20")
     assert send(page, "Is 7 fine?") == "Nay"
     assert page.locator(".said.base p").text_content() == "Aye"
+
+
+def test_from_a_pdf_to_its_report_its_questions_and_an_answer(browser, launch, hub, token, tmp_path):
+    save_writer(tmp_path / "base", hub)
+    (tmp_path / "guide.pdf").write_bytes(
+        pdf(["Dogs must be kept on a short", "lead."], ["Cups of tea cost <b>one</b> pound."])
+    )
+    space = launch(Scheduler(), token_life=SECONDS, constants=LIMITS, **HOSTED)
+    page = open_tab(browser, space, "owner", **PHONE)
+    button(page, "An assistant").click()
+    page.get_by_role("radio", name=OTHER_MODEL).check()
+    page.get_by_label("Its Hub repo or run").fill("owner/base")
+    page.get_by_role("textbox", name="Name").fill("guide")
+    page.locator("#uploads input[type=file]").set_input_files(tmp_path / "guide.pdf")
+    expect(page.locator("#learnt")).to_contain_text("It will write questions")
+    page.get_by_text("Other settings").click()
+    page.get_by_label("KEY=VALUE").fill("compile=false\nlr=0.01\nsteps=100\nbatch_size=2\nreplay=0\ndtype=fp32")
+    button(page, "Create the run").click()
+    expect(page.locator("h2.run")).to_contain_text("guide")
+    assert not space.scheduler.grants
+    button(page, "Start").click()
+    expect(page.locator("#result")).to_contain_text("A model wrote them")
+    expect(page.locator("#result")).to_contain_text("the untrained model answers 1")
+
+    go_to(page, "Improve")
+    page.get_by_text("Its questions about your documents").click()
+    expect(page.locator("#questions tr", has_text="Cups?")).to_contain_text("<b>one</b> pound.guide.pdf, paragraph 2")
+    with page.expect_download() as saved:
+        button(page, "Download the table").click()
+    assert "Cups?" in saved.value.path().read_text(encoding="utf-8")
+    go_to(page, "Playground")
+    assert send(page, "Cups?") == "Cups of tea cost <b>one</b> pound."
 
 
 def test_two_days_from_a_sheet_to_its_report_a_correction_and_the_corrected_reply(
