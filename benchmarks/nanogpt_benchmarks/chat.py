@@ -17,9 +17,11 @@ from nanogpt.backends.events import Controls, Ended, TrainRequest
 from nanogpt.backends.local import Backend
 from nanogpt.config.settings import Overrides
 from nanogpt.data.chat.packing import FIRST, Fitter, pack
+from nanogpt.data.chat.pairs import PairFitter, pack_pairs
 from nanogpt.data.chat.template import ChatTemplate
 from nanogpt.data.readers import Piece
 from nanogpt.data.readers.records import Message, conversations_in
+from nanogpt.data.replay import SLOT
 from nanogpt.data.split import validation_text
 from nanogpt.data.stream import training_pieces
 from nanogpt.data.tokenizer import Tokenizer
@@ -47,6 +49,7 @@ from nanogpt_benchmarks.replies import reply_speeds
 
 ROUND_SECONDS = 5.0
 TRL_LEARNING_RATE = 2e-4  # what is usually given to TRL for LoRA; ours is tried too
+MAX_PAIRS = 64  # both sides know their reference before they are timed
 MAX_BLOCKS = 4  # of the data, about a megabyte each
 
 OnStep = Callable[[int], None]  # gets a step's real tokens
@@ -62,19 +65,24 @@ class Task:
     validation: Sequence[list[Message]]
 
     def rows(self, conversations: Sequence[list[Message]]) -> torch.Tensor:
-        row = self.start.record.settings.context + 1
-        rendered = list(Fitter(ChatTemplate(Tokenizer.load(self.start.folder)), row).fit(conversations))
-        return torch.from_numpy(pack(rendered, row).astype("int64"))
+        """(sequences, sides, context + 1)"""
+        settings, template = self.start.record.settings, ChatTemplate(Tokenizer.load(self.start.folder))
+        row = settings.context + 1
+        if settings.objective == "dpo":
+            rows = pack_pairs(list(PairFitter(template, row).fit(conversations)), row)
+        else:
+            rows = pack(list(Fitter(template, row).fit(conversations)), row)
+        return torch.from_numpy(rows.astype("int64")).unflatten(0, (-1, settings.sides))
 
-    def sft_trainer(self, on_step: OnStep = lambda _: None, **options: Any) -> Any:
+    def trl_trainer(self, on_step: OnStep = lambda _: None, **options: Any) -> Any:
         record = self.start.record
         hardware.set_up(self.device, record.settings)  # our allocator's settings too
         torch.use_deterministic_algorithms(False)
-        return trl_baseline.sft_trainer(record, self.conversations, self.device, on_step, **options)
+        return trl_baseline.trainer_for(record, self.conversations, self.device, on_step, **options)
 
     def held_out_loss(self, model: LanguageModel) -> float:
         with evaluating(model.to(self.device.torch), self.start.record.execution.dtype):  # type: ignore[union-attr]
-            nats, labels = summed_loss(model, self.rows(self.validation).numpy(), 1, packed=True)
+            nats, labels = summed_loss(model, self.rows(self.validation)[:, 0].numpy(), 1, packed=True)
         return nats / labels
 
 
@@ -86,8 +94,10 @@ def run_chat_suite(overrides: Overrides, parts: set[str], rounds: int, say: Noti
         task = _task(overrides, run, say)
         record = task.start.record
         assert record.execution is not None
-        results = record.settings.model_dump(include={"init_from", "lora_rank", "context", "batch_size"})
+        results = record.settings.model_dump(include={"init_from", "objective", "lora_rank", "context", "batch_size"})
         results |= {"torch": torch.__version__, "threads": torch.get_num_threads(), **record.execution.model_dump()}
+        if "quality" in parts and record.settings.objective == "dpo":
+            raise UserError("The part quality compares losses on answers, so it takes no pairs.")
         if "speed" in parts:
             results["chat_speed"] = _speeds(task, rounds, say)
         if "replies" in parts:
@@ -104,6 +114,8 @@ def _task(overrides: Overrides, run: RunFolder, say: Notify) -> Task:
     settings, data, corpus = new.record.settings, new.record.data, new.survey.stats.corpus
     if not (new.record.task.takes_messages and settings.lora_rank):
         raise UserError("With --init-from, the benchmark measures LoRA on conversations. Give those as --data.")
+    if settings.objective == "documents":
+        raise UserError("The benchmark measures conversations or pairs. Leave out the objective.")
     save_draft(run, new)
     start, device = checkpoint.latest(run), hardware.pick(settings.device)
     assert start is not None
@@ -120,6 +132,7 @@ def _task(overrides: Overrides, run: RunFolder, say: Notify) -> Task:
         return [each if each[0]["role"] == "system" else system + each for each in conversations_in(text)]
 
     fitting = [each for each in prompted(pieces) if len(template.render(each).ids) <= settings.context + 1]
+    fitting = fitting[:MAX_PAIRS] if settings.objective == "dpo" else fitting
     return Task(start, device, fitting, prompted(validation_text(corpus, data.validation, data.validation_rows)))
 
 
@@ -166,7 +179,7 @@ def _speeds(task: Task, rounds: int, say: Notify) -> dict[str, Any]:
         for _, name in itertools.product(range(rounds), list(pipes)):
             if name in pipes:
                 take_turn(name, ROUND_SECONDS)
-    example_tokens = int((task.rows(task.conversations) != FIRST).sum()) / len(task.conversations)
+    example_tokens = _real_tokens(task.rows(task.conversations)) / len(task.conversations)
     return {
         name: {
             "examples_per_second": summarize([tokens / example_tokens for tokens in each]),
@@ -194,15 +207,25 @@ def _train_in_turns(task: Task, trl_options: dict[str, Any] | None, pipe: Connec
 
     settings = task.start.record.settings
     if trl_options is not None:
-        task.sft_trainer(on_step, max_steps=10**6, **trl_options).train()
+        task.trl_trainer(on_step, max_steps=10**6, **trl_options).train()
         return
     hardware.set_up(task.device, settings)
     trainer, rows = restore(task.start, task.device.torch, SINGLE_PROCESS), task.rows(task.conversations)
     generator = torch.Generator().manual_seed(settings.seed)
-    for step in itertools.count():
-        chosen = rows[torch.randperm(len(rows), generator=generator)[: settings.batch_size]]
-        trainer.step(Batch.from_packed(chosen.to(task.device.torch), chosen), step, 1.0)
-        on_step(int((chosen != FIRST).sum()))
+
+    def take(chosen: torch.Tensor, step: int) -> None:
+        trainer.step(Batch.from_packed(chosen.flatten(0, 1).to(task.device.torch), chosen.flatten(0, 1)), step, 1.0)
+
+    known = rows.split(settings.batch_size) if settings.objective == "dpo" else ()
+    for step, chosen in enumerate(known):
+        take(chosen, step)
+    for step in itertools.count(len(known)):
+        take(chosen := rows[torch.randperm(len(rows), generator=generator)[: settings.batch_size]], step)
+        on_step(_real_tokens(chosen))
+
+
+def _real_tokens(rows: torch.Tensor) -> int:
+    return int(((rows != FIRST) & (rows & SLOT == 0)).sum())
 
 
 def _losses(task: Task, run: RunFolder, say: Notify) -> dict[str, float]:
@@ -224,6 +247,6 @@ def _losses(task: Task, run: RunFolder, say: Notify) -> dict[str, float]:
 
 def _trl_loss(task: Task, lr: float, epochs: float) -> float:
     batching = trl_baseline.ways_to_batch(task.start.record.settings)["unpadded"]
-    trainer = task.sft_trainer(learning_rate=lr, num_train_epochs=epochs, **batching)
+    trainer = task.trl_trainer(learning_rate=lr, num_train_epochs=epochs, **batching)
     trainer.train()
     return task.held_out_loss(HFModel(trainer.accelerator.unwrap_model(trainer.model).get_base_model()))

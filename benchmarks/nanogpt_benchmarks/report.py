@@ -25,7 +25,10 @@ def lines(results: Mapping[str, Any]) -> Iterator[str]:
             )
             for name, of in chat.items()
         ]
-        yield from _section(("LoRA on conversations", "examples a second", "ours is faster by"), ways)
+        yield from _section(
+            ("LoRA", f"{'pairs' if results.get('objective') == 'dpo' else 'examples'} a second", "ours is faster by"),
+            ways,
+        )
     if replies := results.get("replies"):
         rows = [
             (

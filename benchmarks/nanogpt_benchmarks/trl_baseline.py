@@ -1,4 +1,4 @@
-"""The baseline for fine-tuning on conversations: TRL's `SFTTrainer` with PEFT."""
+"""The baseline for fine-tuning on conversations: TRL's `SFTTrainer` or `DPOTrainer`, with PEFT."""
 
 import importlib.util
 import tempfile
@@ -18,6 +18,13 @@ CONVERSATIONS_PER_STEP = 8
 
 def ways_to_batch(settings: Settings) -> dict[str, dict[str, Any]]:
     """TRL's options for each. Packing gets the rows of our own step."""
+    if settings.objective == "dpo":  # it pads a batch to its longest side, and has no packing
+        accumulated = ((size, CONVERSATIONS_PER_STEP // size) for size in (1, 4, CONVERSATIONS_PER_STEP))
+        return {
+            f"{size} at once": {"per_device_train_batch_size": size, "gradient_accumulation_steps": passes}
+            | {"precompute_ref_log_probs": True}
+            for size, passes in accumulated
+        }
     return {
         "padded by length": {
             "per_device_train_batch_size": CONVERSATIONS_PER_STEP,
@@ -37,7 +44,7 @@ def check_installed() -> None:
         raise UserError("The baseline for conversations needs TRL: pip install trl")
 
 
-def sft_trainer(
+def trainer_for(
     record: Record,
     conversations: Sequence[list[Message]],
     device: Device,
@@ -53,7 +60,10 @@ def sft_trainer(
     import transformers
     import trl
 
-    class CountingTrainer(trl.SFTTrainer):
+    is_dpo = record.settings.objective == "dpo"
+    kind: Any = trl.DPOTrainer if is_dpo else trl.SFTTrainer
+
+    class CountingTrainer(kind):
         tokens = 0
 
         def training_step(self, model: Any, inputs: Any, *more: Any, **named: Any) -> Any:
@@ -88,9 +98,17 @@ def sft_trainer(
     rank = settings.lora_rank
     adapter = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
     pairs = [{"prompt": messages[:-1], "completion": messages[-1:]} for messages in conversations]
+    if is_dpo:
+        defaults["beta"] = settings.dpo_beta
+        pairs = [
+            {"prompt": asked, "chosen": [{**answer}], "rejected": [answer["rejected"]]}
+            for *asked, answer in conversations
+        ]
+        for pair in pairs:
+            del pair["chosen"][0]["rejected"]
     trainer = CountingTrainer(
         settings.init_from,
-        trl.SFTConfig(**defaults | options),
+        args=(trl.DPOConfig if is_dpo else trl.SFTConfig)(**defaults | options),
         train_dataset=datasets.Dataset.from_list(pairs),
         peft_config=adapter,
         callbacks=[AfterStep()],

@@ -1,4 +1,5 @@
 import json
+import math
 
 import pytest
 import torch
@@ -7,11 +8,15 @@ from nanogpt.data.chat.packing import IGNORED
 from nanogpt.model.folder import load_model
 from nanogpt.model.interface import Batch
 from nanogpt.store.run import RunFolder
+from nanogpt.train.checkpointer import restore
+from nanogpt.train.distributed import SINGLE_PROCESS
 from nanogpt_benchmarks import chat, playground, trl_baseline
 from nanogpt_benchmarks.report import lines
 from tests.export.engines import program
 from tests.export.families import save_family
 from tests.models import TEMPLATE, llama, save_model
+from tests.runner.test_assistants import sheet
+from tests.runner.test_preferences import COLUMNS
 from tests.runs import documents
 
 SETTINGS = {"device": "cpu", "dtype": "fp32", "compile": False, "val_share": 0.3}
@@ -31,16 +36,37 @@ def test_ids_labels_and_loss_agree_with_trls_sft_trainer(real_model, pairs, tmp_
     base = str(real_model("HuggingFaceTB/SmolLM2-135M-Instruct"))
     task = chat._task(SETTINGS | {"init_from": base, "data": pairs}, RunFolder(tmp_path / "run"), print)
     conversations = task.conversations[:3]
-    trl = trl_baseline.sft_trainer(task.start.record, conversations, task.device)
+    trl = trl_baseline.trainer_for(task.start.record, conversations, task.device)
     theirs = trl.data_collator(list(trl.train_dataset))
     for index, conversation in enumerate(conversations):
-        ours, length = Batch.from_packed(task.rows([conversation])), int(theirs["attention_mask"][index].sum())
+        ours, length = Batch.from_packed(task.rows([conversation])[:, 0]), int(theirs["attention_mask"][index].sum())
         assert ours.inputs[0, :length].tolist() == theirs["input_ids"][index, :length].tolist()
         assert ours.labels[0, :length].tolist() == [*theirs["labels"][index, 1:length].tolist(), IGNORED]
-    packed = Batch.from_packed(task.rows(conversations))
+    packed = Batch.from_packed(task.rows(conversations)[:, 0])
     with torch.no_grad():
         loss = load_model(task.start.folder).eval()(packed) / packed.label_count()
         assert loss.item() == pytest.approx(trl.compute_loss(trl.model.eval(), theirs).item(), abs=1e-4)
+
+
+def test_dpos_loss_and_gradients_agree_with_trls_dpo_trainer(tmp_path):
+    texts = [text.strip() for text in documents(18, words=6)]
+    data = sheet(tmp_path / "pairs.csv", zip(texts[::3], texts[1::3], texts[2::3], strict=True), COLUMNS)
+    base = str(save_model(tmp_path / "base", llama(initializer_range=0.2), TEMPLATE))
+    given = {"init_from": base, "data": str(data), "context": 512, "batch_size": 4, "lr": 0.01, "clip": 0}
+    task = chat._task(SETTINGS | given, RunFolder(tmp_path / "run"), print)
+    ours, trl = restore(task.start, task.device.torch, SINGLE_PROCESS), task.trl_trainer()
+    batch, theirs = Batch.from_packed(task.rows(task.conversations).flatten(0, 1)), dict(trl.model.named_parameters())
+    assert ours.step(batch, 0, 1.0)[0].item() == pytest.approx(math.log(2), abs=1e-6)
+
+    weights = {f"base_model.model.{name}": x for name, x in ours.model.hf.named_parameters() if x.requires_grad}
+    for name, x in weights.items():
+        theirs[name].data.copy_(x)
+    loss = ours.objective.loss(ours.model, batch) / ours.objective.count(batch)
+    expected = trl.compute_loss(trl.model, trl.data_collator(list(trl.train_dataset)))
+    assert loss.item() == pytest.approx(expected.item(), abs=1e-5) and abs(loss.item() - math.log(2)) > 0.05
+    (loss + expected).backward()
+    for name, x in weights.items():
+        torch.testing.assert_close(x.grad, theirs[name].grad, atol=1e-5, rtol=1e-3)
 
 
 @pytest.mark.slow
