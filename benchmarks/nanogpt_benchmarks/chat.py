@@ -16,12 +16,11 @@ import torch
 from nanogpt.backends.events import Controls, Ended, TrainRequest
 from nanogpt.backends.local import Backend
 from nanogpt.config.settings import Overrides
-from nanogpt.data.chat.packing import FIRST, Fitter, pack
+from nanogpt.data.chat.packing import FIRST, SLOT, Fitter, pack
 from nanogpt.data.chat.pairs import PairFitter, pack_pairs
 from nanogpt.data.chat.template import ChatTemplate
 from nanogpt.data.readers import Piece
 from nanogpt.data.readers.records import Message, conversations_in
-from nanogpt.data.replay import SLOT
 from nanogpt.data.split import validation_text
 from nanogpt.data.stream import training_pieces
 from nanogpt.data.tokenizer import Tokenizer

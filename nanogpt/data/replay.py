@@ -14,14 +14,13 @@ from pathlib import Path
 import numpy as np
 
 from nanogpt.data.answers import Habit
-from nanogpt.data.chat.packing import FIRST, LABEL
+from nanogpt.data.chat.packing import FIRST, LABEL, SLOT
 from nanogpt.data.chat.template import ChatTemplate, Rendered
 from nanogpt.data.corpus import permutation
 
 # Stored runs depend on these.
 QUESTIONS = Path(__file__).with_name("general-questions.txt").read_text(encoding="utf-8")
 REPLY_TOKENS = 24  # of each reply, at most
-SLOT = 1 << 29  # flags the index of an entry of the table, in place of a token id
 LIKELIEST = 32  # the tokens of a distribution that are kept apart; all others count as one
 DISTRIBUTION = np.dtype([("tokens", "<i4", LIKELIEST), ("probabilities", "<f4", LIKELIEST)])
 TABLE = np.dtype([("entry", "<u4"), ("base", DISTRIBUTION)])  # where the probabilities are 0, the entry is the label

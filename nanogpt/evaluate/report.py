@@ -36,7 +36,8 @@ _MOST_SHOTS, _SHOT_CHARACTERS = 20, 300
 _CONFUSIONS, _SHOWN_CHARACTERS = 5, 2000
 
 Speakers = Mapping[str, Speaker]  # by their field of `Results`
-Texts, Scores = Mapping[str, Sequence[str]], Mapping[str, Sequence[float]]  # likewise
+Texts = Mapping[str, Sequence[str]]  # likewise
+Scores = Mapping[str, Sequence[float]]
 
 
 class Exam:

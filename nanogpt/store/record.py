@@ -9,8 +9,8 @@ from typing import Annotated, Any, Self
 from pydantic import Field, FiniteFloat, field_validator
 
 from nanogpt.config.settings import MAX_STEPS, Precision, Settings
+from nanogpt.data.chat.packing import SLOT
 from nanogpt.data.corpus import Cursor
-from nanogpt.data.replay import SLOT
 from nanogpt.data.source import FrozenModel, Source
 from nanogpt.data.stream import Span
 from nanogpt.data.tasks import Task, task_of

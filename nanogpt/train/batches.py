@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from nanogpt.data.chat.packing import SLOT
 from nanogpt.data.corpus import Cursor
-from nanogpt.data.replay import SLOT
 from nanogpt.model.interface import Batch
 from nanogpt.store.record import Record
 from nanogpt.train.distributed import World

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nanogpt.config.settings import Precision
+from nanogpt.data.chat.packing import SLOT
 from nanogpt.data.chat.pairs import numbers_in, pair_at
-from nanogpt.data.replay import SLOT
 from nanogpt.model.interface import Batch, LanguageModel, sent
 from nanogpt.train.distributed import World
 from nanogpt.train.evaluation import evaluating

@@ -72,7 +72,7 @@ def build_improve_tab(starts: Starts, tabs: gr.Tabs, tab: gr.Tab) -> None:
         if not (rows := Run(name).questions()):
             return markup.caption("They are written when you press Start."), None
         write_table(rows, path := Path(tempfile.mkdtemp(dir=scratch.name), "questions.csv"))
-        table = markup.table(("Question", "Answer", "From"), (row.values() for row in rows[:_SHOWN_QUESTIONS]))
+        table = markup.table(("Question", "Answer", "From"), ([*row.values()] for row in rows[:_SHOWN_QUESTIONS]))
         count = f"These are the first {min(len(rows), _SHOWN_QUESTIONS)} of {len(rows):,}."
         return markup.caption(f"{_WRITTEN} {count}") + table, str(path)
 

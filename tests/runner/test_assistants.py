@@ -15,10 +15,10 @@ from nanogpt import Run, UserError
 from nanogpt.backends.events import Assess, Controls, Predict
 from nanogpt.backends.local import run_job
 from nanogpt.backends.zerogpu.backend import ZeroGPUBackend
-from nanogpt.data.chat.packing import FIRST, ID_MASK, LABEL
+from nanogpt.data.chat.packing import FIRST, ID_MASK, LABEL, SLOT
 from nanogpt.data.corpus import Corpus, Cursor
 from nanogpt.data.examples import trained_on
-from nanogpt.data.replay import LIKELIEST, QUESTIONS, SLOT, TABLE
+from nanogpt.data.replay import LIKELIEST, QUESTIONS, TABLE
 from nanogpt.evaluate.report import chrf
 from nanogpt.store.record import REPLAY_FILE
 from nanogpt.train import estimates, replies

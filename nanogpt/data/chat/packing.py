@@ -15,6 +15,7 @@ from nanogpt.errors import Problem, Remedy
 
 LABEL = 1 << 31  # the model is trained to predict this token
 FIRST = 1 << 30  # a conversation starts here
+SLOT = 1 << 29  # in place of a token id comes a number: that of an entry of replay's table, or of a pair
 ID_MASK = FIRST - 1
 IGNORED = -100  # in place of a label that adds nothing to the loss, as in `F.cross_entropy` and `transformers`
 OPEN_ROWS = 64  # that a conversation may be put in; this bounds the time that packing takes

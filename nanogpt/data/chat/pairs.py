@@ -10,10 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nanogpt.data.chat.packing import FIRST, pack
+from nanogpt.data.chat.packing import FIRST, SLOT, pack
 from nanogpt.data.chat.template import ChatTemplate, Rendered, most_characters, within_reach
 from nanogpt.data.readers.records import Message
-from nanogpt.data.replay import SLOT
 from nanogpt.data.tokenizer import Tokens
 from nanogpt.errors import Problem, Remedy
 
