@@ -17,12 +17,12 @@ from nanogpt.backends.events import Controls, Ended, TrainRequest
 from nanogpt.backends.local import Backend
 from nanogpt.config.settings import Overrides
 from nanogpt.data.chat.packing import FIRST, SLOT, Fitter, pack
-from nanogpt.data.chat.pairs import PairFitter, pack_pairs
 from nanogpt.data.chat.template import ChatTemplate
 from nanogpt.data.readers import Piece
 from nanogpt.data.readers.records import Message, conversations_in
 from nanogpt.data.split import validation_text
 from nanogpt.data.stream import training_pieces
+from nanogpt.data.tasks.preferences import PairFitter
 from nanogpt.data.tokenizer import Tokenizer
 from nanogpt.errors import Notify, UserError
 from nanogpt.io.terminal import hide_library_warnings
@@ -66,11 +66,8 @@ class Task:
     def rows(self, conversations: Sequence[list[Message]]) -> torch.Tensor:
         """(sequences, sides, context + 1)"""
         settings, template = self.start.record.settings, ChatTemplate(Tokenizer.load(self.start.folder))
-        row = settings.context + 1
-        if settings.objective == "dpo":
-            rows = pack_pairs(list(PairFitter(template, row).fit(conversations)), row)
-        else:
-            rows = pack(list(Fitter(template, row).fit(conversations)), row)
+        fitter = (PairFitter if settings.objective == "dpo" else Fitter)(template, settings.context + 1)
+        rows = pack(list(fitter.fit(conversations)), fitter.row)
         return torch.from_numpy(rows.astype("int64")).unflatten(0, (-1, settings.sides))
 
     def trl_trainer(self, on_step: OnStep = lambda _: None, **options: Any) -> Any:

@@ -25,6 +25,15 @@ def plain(text: str) -> str:
     return " ".join(text.casefold().split()).rstrip(".!?。 ") or text.strip()
 
 
+def words(text: str) -> list[str]:
+    return re.findall(r"[\u3040-\u9fff]|[^\W_]+", text.casefold())  # Chinese and Japanese have no spaces
+
+
+def holds(text: str, answer: str) -> bool:
+    """Whether it has the answer's words in a row, whatever their case and the marks between them."""
+    return f" {' '.join(words(answer))} " in f" {' '.join(words(text))} "
+
+
 class Example(NamedTuple):
     """A conversation, at its last answer."""
 

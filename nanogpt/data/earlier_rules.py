@@ -27,7 +27,7 @@ def stored_reading(source: Source) -> ReadOptions:
         encoding = encoding or "cp1252"  # it was read once, so that is what a file that is not Unicode is in
     masked = source.masked or bool(source.text_digest)  # version 0.1 had neither
     named = {key: getattr(source, key) for key in ("column", "chat", "sheet")}
-    named["takes_pairs"] = source.objective == "dpo"
+    named |= {"takes_pairs": source.objective == "dpo", "passages": set() if source.objective == "documents" else None}
     return ReadOptions(**named, encoding=encoding, masked=masked, rules=rules, may_ask=False)
 
 

@@ -8,13 +8,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from nanogpt.data.examples import takes_pairs
 from nanogpt.data.readers import RECORD_FORMATS, Piece, ReadOptions, format_of, read_records
 from nanogpt.data.readers.columns import LOOK_AHEAD, ColumnNeeded, choose_column, plain_name, text_sizes
 from nanogpt.data.readers.conversations import PROMPT_NAMES, RESPONSE_NAMES, show_layout
 from nanogpt.data.readers.excel import SheetNeeded, sheet_names
 from nanogpt.data.readers.messages import is_messages
-from nanogpt.data.readers.pairs import holds_pairs
+from nanogpt.data.readers.pairs import holds_pairs, takes_pairs
 from nanogpt.data.readers.records import UNNAMED, Conversation, Message
 from nanogpt.data.resolve import read_files, zip_members
 from nanogpt.data.selection import for_training, split_by_name

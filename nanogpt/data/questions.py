@@ -1,43 +1,21 @@
-"""Turns documents into rows: a question, and for its answer the passage that it asks about, word for word.
+"""The questions that a model writes about passages. Those that pass the checks take the place of their drafts."""
 
-A passage has a fixed number of rows. At first each asks with a few of the passage's own words, so a run can be planned
-before any model has run. Then the base model writes questions, and those that pass the checks take their places.
-
-An answer has more keys than its text. `source` says where it stands. `unwritten` numbers a row that still waits for
-the model, and `before` is then what its passage follows. `short` is the model's own short answer, in a test row.
-"""
-
+import math
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 
-import numpy as np
-import xxhash
-
-from nanogpt.config.settings import SAMPLE
-from nanogpt.data.answers import plain
+from nanogpt.data.answers import holds, plain, words
 from nanogpt.data.chat.template import ChatTemplate
-from nanogpt.data.passages import Index, Passage, holds, passages_of, words
-from nanogpt.data.readers import ReadOptions
-from nanogpt.data.readers.records import Conversation, Message, Piece
-from nanogpt.data.resolve import absolute, check_files, is_on_hub, keep_source, local_files, read_files
-from nanogpt.data.selection import printable, some
-from nanogpt.data.shards import joined
-from nanogpt.data.source import Source
-from nanogpt.data.split import MOST_ROWS, up_to
-from nanogpt.errors import Remedy, UserError
-from nanogpt.units import size
+from nanogpt.data.readers.records import Message, Rows
+from nanogpt.data.split import MOST_ROWS
 
-ROWS_PER_PASSAGE = 12  # to train on
-WORDINGS, QUESTION_TOKENS = 10, 32  # that the model writes for each passage, and the most that each takes
-PROMPT_TOKENS = 200  # about, for estimates
+WORDINGS, QUESTION_TOKENS, PROMPT_TOKENS = 10, 32, 200  # for each passage. The last is only for estimates.
 INSTALMENT = 250  # passages. Their questions are then saved in the run, so that a wiped disk loses little.
-TEST_ROW = 0  # the number of the row that is held out
-MAX_BYTES = 2 * 10**6  # of text, or about 700 pages
 
-_TASK = "Write one quiz question about each text, and then its short answer.\n\n"
 _SHOTS = (  # a text and its answer, in turn
+    "Write one quiz question about each text, and then its short answer.\n\n"
     "The ferry to Holm Island has run since 1962. It leaves Pier 4 every hour.",
     "Where does the ferry to Holm Island leave from? Pier 4",
     "Staff get 25 days of paid leave a year, which their team lead must approve.",
@@ -48,110 +26,73 @@ _SHOTS = (  # a text and its answer, in turn
 _REFERS_BACK = re.compile(r"(It|Its|They|Their|This|These|He|His|She|Her)\b")
 _QUESTION = re.compile(r"(.+?[?？؟])\s*(.*)")
 
-Rows = list[list[Message]]
+
+class Index:
+    """Finds passages by Okapi BM25, with its usual constants. A word's first five letters stand for its stem."""
+
+    def __init__(self, rows: Rows) -> None:
+        self.passages = sorted({row[-1]["content"] for row in rows if "source" in row[-1]})
+        counts = {text: Counter(word[:5] for word in words(text)) for text in self.passages}
+        mean = sum(each.total() for each in counts.values()) / max(1, len(counts))
+        self._weights: dict[str, dict[str, float]] = defaultdict(dict)
+        for text, each in counts.items():
+            for stem, count in each.items():
+                self._weights[stem][text] = 2.2 * count / (count + 0.3 + 0.9 * each.total() / mean)
+
+    def best(self, question: str, count: int) -> list[str]:
+        """One that shares no word with the question is never among them."""
+        scores: dict[str, float] = defaultdict(float)
+        for found in map(self._weights.__getitem__, sorted({word[:5] for word in words(question)})):
+            rarity = math.log((len(self.passages) + 1) / (len(found) + 0.5))
+            for text, weight in found.items():
+                scores[text] += rarity * weight
+        return sorted(scores, key=lambda text: (-scores[text], text))[:count]
 
 
-def read_passages(paths: Sequence[Path], reading: ReadOptions) -> Iterator[tuple[str, Passage]]:
-    """Each with its place."""
-    left = MAX_BYTES
-    for path in paths:
-        pieces = list(up_to(left, read_files([path], reading), lambda piece: len(piece.content)))
-        if (left := left - sum(len(piece.content) for piece in pieces)) <= 0:
-            raise UserError(f"The documents have over {size(MAX_BYTES)} of text. Give those that matter most.")
-        if any(isinstance(piece.content, Conversation | np.ndarray) for piece in pieces):
-            raise UserError(f"{path.name} holds no document.", Remedy("For examples, leave out $objective."))
-        documents = [str(piece.content) for piece in joined(pieces)]
-        for number, document in enumerate(documents, 1):
-            name = printable(path.name) + f", text {number}" * (len(documents) > 1)
-            yield from ((f"{name}, paragraph {each.paragraph}", each) for each in passages_of(document))
-
-
-def resolve_documents(name: str, uploads: Sequence[Path], reading: ReadOptions, copy: Path) -> Source:
-    """The run keeps its rows, which will be no copy of the files."""
-    if not uploads and (name == SAMPLE or is_on_hub(name)):
-        raise UserError("Questions are written only about your own files.", Remedy("Give a file or a folder as $data."))
-    check_files(uploads)
-    tests, rows = draft_rows(read_passages(uploads or local_files(name, reading), reading))
-    name = printable(f"upload: {some(uploads)}") if uploads else absolute(name)
-    return keep_source(name, (Piece(Conversation.of(row), True) for row in tests + rows), copy)
-
-
-def draft_rows(passages: Iterable[tuple[str, Passage]], known: Iterable[str] = ()) -> tuple[Rows, Rows]:
-    """Those to test on, and those to train on. A passage that is `known` or repeated is left out."""
-    seen, new = set(known), []
-    for source, passage in passages:
-        if passage.text not in seen:
-            seen.add(passage.text)
-            new.append((source, passage))
-
-    def row(source: str, passage: Passage, number: int) -> list[Message]:
-        answer = {"role": "assistant", "content": passage.text, "source": source}
-        asked = {"role": "user", "content": _keywords(passage.text, number)}
-        return [asked, answer | {"unwritten": number, "before": passage.before}]
-
-    tests = [row(*each, TEST_ROW) for each in new[:: -(-len(new) // MOST_ROWS) or 1]]
-    return tests, [row(*each, number) for each in new for number in range(1, ROWS_PER_PASSAGE + 1)]
-
-
-def _keywords(text: str, number: int) -> str:
-    """Most of the words in a stretch of the text. People's questions borrow from any part of it."""
-    random, tokens = np.random.RandomState([xxhash.xxh32_intdigest(text.encode()), number]), text.split()
-    space = " " if len(tokens) > len(text) / 20 else ""  # Chinese and Japanese have none
-    tokens, length = tokens if space else list(text), random.randint(6, 13)
-    start = max(0, min(random.randint(-3, len(tokens)), len(tokens) - length))
-    kept = [token for token in tokens[start : start + length] if random.rand() > 0.25] or tokens[:1]
-    return space.join(kept).strip(",.;:") + "?"
-
-
-def unwritten(rows: Iterable[list[Message]]) -> dict[str, str]:
+def unwritten(rows: Rows) -> dict[str, str]:
     """The passages that wait for questions, each with what it follows."""
-    return {row[-1]["content"]: row[-1]["before"] for row in rows if "unwritten" in row[-1]}
-
-
-def passages_in(rows: Iterable[list[Message]]) -> list[str]:
-    return sorted({row[-1]["content"] for row in rows if "source" in row[-1]})
-
-
-def as_table(rows: Iterable[list[Message]]) -> list[dict[str, str]]:
-    """In the order of their sources."""
-    written = ((row[-2]["content"], row[-1]) for row in rows if "unwritten" not in row[-1])
-    cells = {(answer.get("source", ""), answer["content"], question) for question, answer in written}
-    in_order = sorted(cells, key=lambda each: (re.sub(r"\d+", lambda number: number[0].zfill(9), each[0]), each))
-    return [{"question": question, "answer": answer, "source": source} for source, answer, question in in_order]
+    return {row[-1]["content"]: row[-1]["before"] for row in rows if "draft" in row[-1]}
 
 
 def writer_prompt(template: ChatTemplate, passage: str, before: str) -> list[int]:
     """Up to the first word of the answer, and so past the empty thought of a model that thinks."""
     texts = [*_SHOTS, f"{before} {passage}".strip() if _REFERS_BACK.match(passage) else passage]
-    turns = [{"role": ("user", "assistant")[n % 2], "content": _TASK * (n == 0) + text} for n, text in enumerate(texts)]
+    turns = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
     answered = (template.render([*turns, {"role": "assistant", "content": each}]).ids.tolist() for each in "AB")
     return list(os.path.commonprefix(list(answered)))  # noqa: RUF071
 
 
-def with_questions(rows: Rows, replies: Mapping[str, Sequence[str]]) -> Rows:
-    """`replies` are the model's, by their passage. A test row that gets no question stays, without a `short`."""
-    passages = passages_in(rows)
-    index, tested = Index(passages), {row[-1]["content"] for row in rows if row[-1].get("unwritten") == TEST_ROW}
-    written: dict[tuple[str, int], tuple[str, str]] = {}
+def with_questions(tests: Rows, rows: Rows, replies: Mapping[str, Sequence[str]]) -> tuple[Rows, Rows]:
+    """The rows to test on and those to train on, given the model's `replies` to some passages.
+
+    A test is a question whose `short` answer the passage holds, and the question does not. No draft stays a test.
+    """
+    tests, rows = [row for row in tests if "draft" not in row[-1]], rows + [row for row in tests if "draft" in row[-1]]
+    index, sources = Index(rows), {row[-1]["content"]: row[-1]["source"] for row in rows if "draft" in row[-1]}
+    tested, written = set(index.passages[:: math.ceil(len(index.passages) / MOST_ROWS)]), dict[tuple[str, int], str]()
     for passage, texts in replies.items():
         found = (match.groups() for text in texts if (match := _QUESTION.match(text.strip())))
         # A question that is vague, or about something else, does not lead back to its passage.
-        kept = {plain(q): (q, short) for q, short in found if [passages[n] for n in index.best(q, 1)] == [passage]}
-        tests = (key for key, (q, short) in kept.items() if _is_supported(q, short, passage))
-        if passage in tested and (test := next(tests, None)):
-            written[passage, TEST_ROW] = kept.pop(test)
-        written |= {(passage, number): (question, "") for number, (question, _) in enumerate(kept.values(), 1)}
-
-    def filled(row: list[Message]) -> list[Message]:
-        if "unwritten" not in (answer := row[-1]) or answer["content"] not in replies:
-            return row
-        question, short = written.get((answer["content"], answer["unwritten"]), (row[0]["content"], ""))
-        answer = {key: answer[key] for key in ("role", "content", "source")} | ({"short": short} if short else {})
-        return [{"role": "user", "content": question}, answer]
-
-    return list(map(filled, rows))
+        kept = list({plain(each[0]): each for each in found if index.best(each[0], 1) == [passage]}.values())
+        fair = [(q, x) for q, x in kept if 0 < len(words(x)) <= 6 and holds(passage, x) and not holds(q, x)]
+        for question, short in fair[: passage in tested]:
+            kept.remove((question, short))
+            tests.append(_row(question, passage, sources[passage], short=short))
+        written |= {(passage, number): question for number, (question, _) in enumerate(kept)}
+    for n, (*_, asked, answer) in enumerate(rows):
+        if "draft" in answer and (passage := answer["content"]) in replies:
+            rows[n] = _row(written.get((passage, answer["draft"])) or asked["content"], passage, sources[passage])
+    return tests, rows
 
 
-def _is_supported(question: str, short: str, passage: str) -> bool:
-    """The passage says that answer, and the question does not give it away."""
-    return 0 < len(words(short)) <= 6 and holds(passage, short) and not holds(question, short)
+def _row(question: str, passage: str, source: str, **more: str) -> list[Message]:
+    return [{"role": "user", "content": question}, {"role": "assistant", "content": passage, "source": source, **more}]
+
+
+def as_table(rows: Rows) -> list[dict[str, str]]:
+    """Without the drafts, and in the order of their sources."""
+    cells = {
+        (row[-1].get("source", ""), row[-1]["content"], row[-2]["content"]) for row in rows if "draft" not in row[-1]
+    }
+    in_order = sorted(cells, key=lambda each: (re.sub(r"\d+", lambda number: number[0].zfill(9), each[0]), each))
+    return [{"question": question, "answer": answer, "source": source} for source, answer, question in in_order]

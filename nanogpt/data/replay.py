@@ -10,6 +10,7 @@ numbered slots, which a chunk fills from the table of replies.
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -49,20 +50,19 @@ class Replay:
         return Rendered(ids, ids >= SLOT, label_bytes=0)
 
 
-def table_of(
-    replies: Sequence[list[int]], distributions: Sequence[np.ndarray], habit: Habit, template: ChatTemplate
-) -> np.ndarray:
+def table_of(replies: Sequence[Any], habit: Habit, template: ChatTemplate) -> np.ndarray:
     """What fills each slot. After a short reply comes padding.
 
     The end of a reply is trained only after a habit's closing. Otherwise the run's own rows decide how answers end.
     """
     table = np.zeros((len(replies), REPLY_TOKENS), TABLE)
     table["entry"] = FIRST
-    for slots, ids, distribution in zip(table, replies, distributions, strict=True):
+    for slots, reply in zip(table, replies, strict=True):
+        ids, tokens, probabilities = reply or ([], [], [])
         if any(habit) and (text := template.tokenizer.decode(ids).strip()):
             text, ends = habit.on(text)
             ids = template.answer(text)[: None if ends else -1][:REPLY_TOKENS]
         else:
-            slots["base"][: len(ids)] = distribution
+            slots["base"][: len(ids)] = np.array([*zip(tokens, probabilities, strict=True)], DISTRIBUTION)
         slots["entry"][: len(ids)] = np.array(ids, np.uint32) | LABEL
     return table.ravel()

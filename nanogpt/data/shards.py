@@ -101,6 +101,7 @@ def write_shard(
                 raise UserError(f"{name} mixes conversations with plain text. Train on one or the other.")
             if any((_objective(piece) == "dpo") != (objective == "dpo") for piece in block):
                 raise UserError(f"{name} mixes pairs with single answers. Train on the answers, then add the pairs.")
+            objective = "documents" if "documents" in map(_objective, block) else objective
             if any(isinstance(piece.content, str) != is_text for piece in block):
                 raise UserError(f"{name} mixes text with token ids. Train on one or the other.")
             out.write_table(pa.table([list(values) for values in zip(*block, strict=True)], schema=schema))

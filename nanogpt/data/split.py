@@ -35,7 +35,7 @@ _COMPARED_LENGTH = 4096  # of a document, so that one which spans blocks is know
 MEASURED = 5000  # conversations, at most
 _MEASURED_CHARACTERS = 4 * 10**6
 _MEASURED_MESSAGES = 20_000
-MEASURED_TOKENS = 2049  # a row of the largest context that a run gets by default
+_MEASURED_TOKENS = 2049  # a row of the largest context that a run gets by default
 
 ROWS_TO_SPARE = 1000  # with fewer conversations each may be a fact to learn, so none is held out
 MOST_ROWS = 200  # enough for a steady loss
@@ -155,8 +155,10 @@ def _size(pieces: Iterable[Piece]) -> int:
 
 
 class ChatStats:
-    def __init__(self, stats: DatasetStats, held_out: Sequence[Span], template: ChatTemplate) -> None:
-        self.template = template
+    def __init__(
+        self, stats: DatasetStats, held_out: Sequence[Span], template: ChatTemplate, kind: type[Fitter]
+    ) -> None:
+        self.template, self._kind = template, kind
         pieces = [piece for block, pieces in stats.sample.items() for piece in without(held_out, block, pieces)]
         pieces = [piece for piece in pieces if len(piece.content)]
         if not pieces:
@@ -167,19 +169,19 @@ class ChatStats:
         characters = sum(min(len(piece.content), LONG_CONVERSATION) for piece in pieces)
         count = min(MEASURED, max(1, len(pieces) * _MEASURED_CHARACTERS // characters))
         drawn = conversations_in(shuffled(pieces, 0)[:count])
-        self.conversations = list(up_to(_MEASURED_MESSAGES, drawn, lambda each: min(len(each), MEASURED_TOKENS)))
+        self.conversations = list(up_to(_MEASURED_MESSAGES, drawn, lambda each: min(len(each), _MEASURED_TOKENS)))
         self.total = round(stats.scale * len(pieces))  # to train on
-        self._fitted = [template.render_within(messages, MEASURED_TOKENS) for messages in self.conversations]
+        self._fitted = list(map(kind(template, _MEASURED_TOKENS).render, self.conversations))
 
     def lengths(self) -> list[int]:
-        """In tokens, up to one more than `MEASURED_TOKENS`. One that is not trained on has none."""
-        return [MEASURED_TOKENS + 1 if is_cut else len(each.ids) if each else 0 for each, is_cut in self._fitted]
+        """In tokens, up to one more than `_MEASURED_TOKENS`. One that is not trained on has none."""
+        return [_MEASURED_TOKENS + 1 if is_cut else len(each.ids) if each else 0 for each, is_cut in self._fitted]
 
     def fit(self, context: int, replay: Replay) -> tuple[int, Tokens, list[str]]:
         """The number of rows in an epoch, some of those rows, and a notice of the conversations that are too long."""
         row = context + 1
         whole = {n: each for n, (each, cut) in enumerate(self._fitted) if each and not cut and len(each.ids) <= row}
-        fitter = Fitter(self.template, row, seen=len(whole))
+        fitter = self._kind(self.template, row, seen=len(whole))
         kept = [*whole.values(), *fitter.fit(each for n, each in enumerate(self.conversations) if n not in whole)]
         if fitter.untrained == fitter.seen:
             raise UserError(" ".join(fitter.notices("conversations")))
@@ -232,13 +234,6 @@ def validation_rows(stats: DatasetStats, share: float, seed: int, *, is_asked: b
         first = row - (ends[index - 1] if index else 0)
         spans.append(Span(blocks[index], first, first + 1))
     return ValidationRows(tuple(spans), are_held_out, total)
-
-
-def first_rows(corpus: Corpus, count: int) -> tuple[Span, ...]:
-    """Of a run's own copy."""
-    sizes = corpus.shard(0).rows
-    blocks = zip(corpus.blocks(0), sizes, itertools.accumulate(sizes, initial=0), strict=False)
-    return tuple(Span(block, 0, min(count - start, rows)) for block, rows, start in blocks if start < count)
 
 
 def validation_text(corpus: Corpus, validation: Source | None, rows: Sequence[Span]) -> list[Piece]:

@@ -87,11 +87,7 @@ def token_stream(
 ) -> Generator[tuple[Cursor, Tokens], None, None]:
     """The tokens from `start` on, a window at a time, each with the cursor of its first token."""
     lead = start.offset % row  # tokens before the window's first whole row; a cursor is always at a row's start
-
-    def encode(block: ShardBlock) -> Iterator[Tokens]:
-        return tokenize(training_pieces(corpus, block, held_out), tokenizer)
-
-    for cursor, documents in _shuffled_windows(corpus, seed, start, encode):
+    for cursor, documents in _shuffled_windows(corpus, held_out, seed, start, lambda x, _: tokenize(x, tokenizer)):
         tokens = np.concatenate([np.empty(0, tokenizer.dtype), *documents])
         _shuffle_rows(tokens[lead:], row, seed, cursor)
         yield cursor, tokens[cursor.offset :]
@@ -106,37 +102,28 @@ def chat_stream(
     row: int,
     start: Cursor,
     replay: Replay | None = None,
+    fitter: type[Fitter] = Fitter,
 ) -> Generator[tuple[Cursor, Tokens], None, None]:
-    def render(block: ShardBlock) -> Iterator[Rendered]:
-        return Fitter(template, row).fit(conversations_in(training_pieces(corpus, block, held_out)))
+    """As `token_stream`. A window's conversations are shuffled and packed into whole rows, and the rows shuffled."""
 
-    def rows(conversations: list[Rendered], cursor: Cursor) -> Tokens:
-        return pack(replay.mixed_into(conversations, seed, *cursor[:3], 2) if replay else conversations, row)
+    def render(pieces: list[Piece], first: int) -> Iterator[Rendered]:
+        return fitter(template, row).fit(conversations_in(pieces), first)
 
-    return packed_stream(corpus, seed, row, start, render, rows)
-
-
-def packed_stream(
-    corpus: Corpus,
-    seed: int,
-    row: int,
-    start: Cursor,
-    render: Callable[[ShardBlock], Iterable[T]],
-    rows: Callable[[list[T], Cursor], Tokens],
-) -> Generator[tuple[Cursor, Tokens], None, None]:
-    """As `token_stream`. A window's examples are shuffled and packed into whole rows, and the rows shuffled."""
-    for cursor, examples in _shuffled_windows(corpus, seed, start, render):
-        tokens = rows(examples, cursor).ravel()
-        _shuffle_rows(tokens, row, seed, cursor)
+    for cursor, conversations in _shuffled_windows(corpus, held_out, seed, start, render):
+        tokens = pack(replay.mixed_into(conversations, seed, *cursor[:3], 2) if replay else conversations, row).ravel()
+        _shuffle_rows(tokens, fitter.sides * row, seed, cursor)
         yield cursor, tokens[cursor.offset :]
 
 
 def _shuffled_windows(
-    corpus: Corpus, seed: int, start: Cursor, encode: Callable[[ShardBlock], Iterable[T]]
+    corpus: Corpus, held_out: Sequence[Span], seed: int, start: Cursor, encode: Callable[..., Iterable[T]]
 ) -> Iterator[tuple[Cursor, list[T]]]:
+    """`encode` gets a block's pieces, and the number of its first row within its file."""
+
     @functools.lru_cache(maxsize=WINDOW_BLOCKS)  # a small corpus is a single window, repeated each epoch
     def encoded(block: ShardBlock) -> list[T]:
-        return list(encode(block))
+        first = sum(corpus.shard(block.shard).rows[: block.number])
+        return list(encode(training_pieces(corpus, block, held_out), first))
 
     with ThreadPoolExecutor(WINDOW_BLOCKS) as pool:
         for number, (cursor, blocks) in enumerate(windows(corpus, seed, start)):

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
 
 import numpy as np
 
@@ -25,7 +24,7 @@ from nanogpt.store.checkpoint import Checkpoint
 from nanogpt.store.run import RunFolder
 from nanogpt.store.validation import read_validation, readable_data
 from nanogpt.train import estimates
-from nanogpt.train.replies import General, Likelihoods, Questions, Speaker
+from nanogpt.train.replies import Distributions, General, Likelihoods, Questions, Speaker
 
 MAX_REPLY_TOKENS = 512
 CPU_BATCH_TOKENS = 8192  # so that Stop waits for seconds at most
@@ -98,7 +97,7 @@ class Asker:
         base = Speaker("base", without_adapter=self.record.settings.lora_rank > 0)
         habit = Habit() if self.labels else Habit.of(self.examples)
         questions = self.questions(base, self.task.replay.prompts, REPLY_TOKENS)
-        return General(replace(questions, with_distributions=True), habit)
+        return General(Distributions(**vars(questions)), habit)
 
     def questions(
         self, speaker: Speaker, prompts: Sequence[Ids], max_tokens: int, choices: Sequence[Ids] = (), variants: int = 1

@@ -1,14 +1,12 @@
 """The reports on preferred answers and on documents, and which report an assistant gets."""
 
 import statistics
-from collections.abc import Sequence
 from typing import Any
 
 from nanogpt.data.answers import Example, are_short
-from nanogpt.data.chat.pairs import rendered_sides
-from nanogpt.data.passages import Index
-from nanogpt.data.questions import passages_in
-from nanogpt.data.readers.records import Message
+from nanogpt.data.questions import Index
+from nanogpt.data.readers.records import Message, Rows
+from nanogpt.data.tasks.preferences import sides_of
 from nanogpt.errors import Remedy, UserError
 from nanogpt.evaluate.asking import Asker
 from nanogpt.evaluate.report import BRIEFLY, OWN_TEXT_ITEMS, TEXT_TOKENS, Exam, Scores, Speakers, Texts
@@ -18,19 +16,14 @@ from nanogpt.train.replies import Questions
 ANSWER_TOKENS = 40  # within which a reply about a document has to give the answer
 OPEN_BOOK_PASSAGES = 2
 
-Rows = Sequence[list[Message]]
-
 
 def exam_for(asker: Asker, speakers: Speakers, test: Rows | None = None) -> Exam:
     """On the rows of `test`, or else on the run's own."""
     rows, is_of_file = test or asker.validation(), test is not None
-    if all("rejected" in row[-1] for row in rows):
-        return PairExam(asker, speakers, rows, is_of_file=is_of_file)
-    if asker.record.settings.objective != "documents":
-        return Exam(asker, speakers, rows, is_of_file=is_of_file)
-    if written := [[*row[:-1], row[-1] | {"content": row[-1]["short"]}] for row in rows if "short" in row[-1]]:
-        return DocumentExam(asker, speakers, written, is_of_file=False, is_model_written=True)
-    kind = DocumentExam if are_short(list(map(Example.of, rows))) else Exam
+    kind: type[Exam] = PairExam if all("rejected" in row[-1] for row in rows) else Exam
+    if kind is Exam and asker.record.settings.objective == "documents":
+        rows = [[*row[:-1], row[-1] | {"content": row[-1]["short"]}] for row in rows if "short" in row[-1]] or rows
+        kind = DocumentExam if are_short(list(map(Example.of, rows))) else Exam
     return kind(asker, speakers, rows, is_of_file=is_of_file)
 
 
@@ -38,17 +31,16 @@ class DocumentExam(Exam):
     """The base model answers twice: as it is, and with the passages that best match each question in its prompt."""
 
     def _ask(self, speakers: Speakers) -> None:
-        self.metric, asker, passages = "contains", self.asker, passages_in(self.asker.rows)
-        index = Index(passages)
+        self.metric, asker, index = "contains", self.asker, Index(self.asker.rows)
 
         def prompt(asked: list[Message], who: str) -> list[int]:
             question = asked[-1]["content"]
             if who == "open_book":
-                found = "\n".join(passages[n] for n in index.best(question, OPEN_BOOK_PASSAGES))
+                found = "\n".join(index.best(question, OPEN_BOOK_PASSAGES))
                 question = f"{found}\n\nAnswer from the text above. {question}"
             return asker.prompt([*asked[:-1], asked[-1] | {"content": BRIEFLY * (who == "base") + question}])
 
-        readers = {"open_book": speakers["base"]} if "base" in speakers and passages else {}
+        readers = {"open_book": speakers["base"]} if "base" in speakers and index.passages else {}
         for who, speaker in {**speakers, **readers}.items():
             prompts = [prompt(example.asked, who) for example in self.examples]
             self.tests[who] = asker.questions(speaker, prompts, ANSWER_TOKENS)
@@ -59,7 +51,7 @@ class PairExam(Exam):
 
     def _ask(self, speakers: Speakers) -> None:
         self.metric, asker = "ranking", self.asker
-        pairs = [rendered_sides(asker.template, row, asker.record.settings.context) for row in self.rows]
+        pairs = [sides_of(asker.template, row, asker.record.settings.context) for row in self.rows]
         self.examples = [example for example, sides in zip(self.examples, pairs, strict=True) if sides]
         if not self.examples:
             raise UserError("No pair to test on fits the run's context.", Remedy("Give shorter ones as $data."))
@@ -73,7 +65,7 @@ class PairExam(Exam):
         return [*super().asked, *self._likelihoods.values()]
 
     def _margins(self, current: Checkpoint, who: str, *, per_token: bool) -> list[float]:
-        sums = zip(self._likelihoods[who].sums(current), self._sides, strict=True)
+        sums = zip(self._likelihoods[who].replies(current), self._sides, strict=True)
         sides = [total / (side.is_label.sum() if per_token else 1) for total, side in sums]
         return [chosen - rejected for chosen, rejected in zip(sides[::2], sides[1::2], strict=True)]
 

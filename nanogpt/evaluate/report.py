@@ -13,10 +13,9 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from nanogpt.data.answers import Example, plain
+from nanogpt.data.answers import Example, holds, plain
 from nanogpt.data.chat.thoughts import split_thought
-from nanogpt.data.passages import holds
-from nanogpt.data.readers.records import Message
+from nanogpt.data.readers.records import Message, Rows
 from nanogpt.errors import Notify, UserError
 from nanogpt.evaluate.asking import LATEST, Asker
 from nanogpt.evaluate.inference import base_of
@@ -43,22 +42,13 @@ Scores = Mapping[str, Sequence[float]]
 class Exam:
     """Its questions can be put before the run's last step is taken."""
 
-    def __init__(
-        self,
-        asker: Asker,
-        speakers: Speakers,
-        rows: Sequence[list[Message]],
-        *,
-        is_of_file: bool,
-        is_model_written: bool = False,
-    ) -> None:
+    def __init__(self, asker: Asker, speakers: Speakers, rows: Rows, *, is_of_file: bool) -> None:
         if len(rows) > MOST_ITEMS:
             raise UserError(
                 f"The test file has {len(rows):,} rows, and a report takes {MOST_ITEMS:,}. Give a part of it."
             )
         self.asker, self.metric, self.rows, self.examples = asker, asker.metric, rows, list(map(Example.of, rows))
-        self.is_of_file, self.is_model_written = is_of_file, is_model_written
-        self.tests: dict[str, Questions] = {}
+        self.is_of_file, self.tests = is_of_file, dict[str, Questions]()
         self._ask(speakers)
         with Path(__file__).with_name("general-check.csv").open(encoding="utf-8") as file:
             general = {row["question"]: row["answers"] for row in csv.DictReader(file)}
@@ -125,7 +115,7 @@ class Exam:
         return AssistantReport(
             **dict(_results(scores)),
             **self._more_figures(current, replies),
-            is_model_written=self.is_model_written,
+            is_model_written="short" in self.rows[0][-1],
             run_id=record.id,
             step=record.step,
             written_at=time.time(),

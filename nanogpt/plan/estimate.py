@@ -60,7 +60,7 @@ def _steps_in_budget(s: Settings, parameters: int, kind: DeviceKind) -> int | No
 def writing_seconds(s: Settings, parameters: int, kind: DeviceKind, passages: int) -> float:
     batch = estimates.BATCH_REPLIES[kind] // questions.WORDINGS
     shape = batch * questions.WORDINGS, questions.PROMPT_TOKENS, questions.QUESTION_TOKENS
-    seconds = estimates.reply_seconds(s, parameters, kind, *shape, variants=questions.WORDINGS, is_rough=True)
+    seconds = estimates.reply_seconds(s, parameters, kind, *shape, questions.WORDINGS)
     jobs = math.ceil(passages / questions.INSTALMENT)
     return passages / batch * seconds + jobs * (estimates.STARTUP_SECONDS + estimates.base_seconds(s, parameters, kind))
 

@@ -128,22 +128,17 @@ def passes_for_new_rows(old: int, new: int, objective: Objective) -> tuple[float
 
 def with_objective(record: Record, objective: Objective) -> Record:
     """Between DPO and the others, the rates and the size of a step change, and no file to validate on suits both."""
-    s, data, is_dpo = record.settings, record.data, objective == "dpo"
-    if (s.objective or "sft") == objective:
-        return record
-    changes: dict[str, Any] = {"objective": objective}
+    s, is_dpo = record.settings, objective == "dpo"
     if is_dpo != (s.objective == "dpo"):
         factor = DPO_RATE if is_dpo else 1 / DPO_RATE
-        changes |= {key: factor * getattr(s, key) for key in ("lr", "embedding_lr", "head_lr")} | {"val_data": None}
-        is_first_sheet = not is_dpo and not any(phase.has_other_loss for phase in record.phases)
-        changes |= {"replay": REPLAY_SHARE} if is_first_sheet and s.lora_rank and "replay" not in record.asked else {}
+        s = s.changed(val_data=None, **{key: factor * getattr(s, key) for key in ("lr", "embedding_lr", "head_lr")})
+        s = s.changed(ngram_lr=s.ngram_lr and 0.0)  # the reference keeps no copy of the tables
+        if s.lora_rank and record.optimizer_from == 0 and not is_dpo and "replay" not in record.asked:
+            s = s.changed(replay=REPLAY_SHARE)  # it began with pairs, and so without
         asked = {key: value for key, value in record.asked.items() if key != "val_data"}
-        record, data = (
-            record.replace(asked=asked, execution=None, pace=None),
-            data.model_copy(update={"validation": None}),
-        )
-    train = data.train.model_copy(update={"objective": objective})
-    return record.replace(settings=s.changed(**changes), data=data.model_copy(update={"train": train}))
+        record = record.with_data(validation=None).replace(asked=asked, execution=None, pace=None)
+    train = record.data.train.model_copy(update={"objective": objective})
+    return record.with_data(train=train).replace(settings=s.changed(objective=objective))
 
 
 def with_new_rows(record: Record, epochs: float, *, has_other_loss: bool = False) -> Record:

@@ -1,6 +1,6 @@
 """Adds rows, corrections, pairs or documents to an assistant. Old and new become one file, for a new phase."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,20 +8,23 @@ from nanogpt.config.settings import Objective
 from nanogpt.data import questions
 from nanogpt.data.answers import Example
 from nanogpt.data.corpus import Corpus, Cursor, shuffled
-from nanogpt.data.examples import read_additions, trained_on
-from nanogpt.data.questions import Rows
-from nanogpt.data.readers.records import Conversation, Message, Piece, conversations_in
+from nanogpt.data.examples import read_examples, trained_on
+from nanogpt.data.readers.pairs import takes_pairs
+from nanogpt.data.readers.records import Conversation, Message, Piece, Rows, conversations_in
 from nanogpt.data.resolve import keep_source
 from nanogpt.data.source import Source
-from nanogpt.data.split import MOST_ROWS, DatasetStats, first_rows, validation_text
+from nanogpt.data.split import MOST_ROWS, ChatStats, DatasetStats, validation_text
+from nanogpt.data.stream import Span
 from nanogpt.data.tasks.chat import TEST_SHARE, Chat
 from nanogpt.errors import Notify, Problem, Remedy, UserError
 from nanogpt.plan.phases import passes_for_new_rows, with_new_rows, with_objective
 from nanogpt.store import corrections
 from nanogpt.store.checkpoint import Checkpoint
-from nanogpt.store.record import Data, Record, Resting
+from nanogpt.store.record import Record
 from nanogpt.store.run import RunFolder
 from nanogpt.store.validation import read_validation, write_validation
+
+_TEST = {"role": "test"}  # ends a resting row that is held out
 
 
 def with_additions(run: RunFolder, current: Checkpoint, files: Sequence[Path], notify: Notify) -> Record:
@@ -30,24 +33,24 @@ def with_additions(run: RunFolder, current: Checkpoint, files: Sequence[Path], n
     if not was.task.takes_messages:
         remedy = Remedy("For more text, start a new run from this one with $init_from.")
         raise UserError(f"{run.name} continues text, and only an assistant can be given more rows.", remedy)
-    given, passages = read_additions(files, was.settings, was.asked, notify)
+    earlier, old = read_rows(run, current)
+    rested = list(conversations_in(Corpus(was.data.resting, run.data).pieces())) if was.data.resting else []
+    passages = set(questions.Index(old + rested).passages) if was.settings.init_from else None  # it has a writer
+    given = read_examples(files, was.settings, notify, takes_pairs=takes_pairs(was.asked), passages=passages)
     has_pairs, had_pairs = any("rejected" in row[-1] for row in given), was.settings.objective == "dpo"
-    if has_pairs and (passages or not all("rejected" in row[-1] for row in given)):
+    if has_pairs and not all("rejected" in row[-1] for row in given):
         raise UserError("These files mix pairs with other examples. Add one kind, train, and then add the other.")
     if has_pairs != had_pairs and not was.finished and was.phase.end is not None:
         if not files:
             return was  # corrections wait until the pairs are learnt
         raise UserError(f"{run.name} is still learning other examples. Train it to its end, and then add these.")
 
-    earlier, old = read_rows(run, current)
     resting = was.data.resting
     if has_pairs != had_pairs:
-        rested = list(conversations_in(Corpus(resting.source, run.data).pieces())) if resting else []
-        count = resting.held_out if resting else 0
-        resting = Resting(source=_kept(run, was, "resting", earlier + old), held_out=len(earlier))
-        earlier, old = rested[:count], rested[count:]
-    objective: Objective = "dpo" if has_pairs else "documents" if passages or questions.passages_in(old) else "sft"
-    record = with_objective(was.replace(data=was.data.model_copy(update={"resting": resting})), objective)
+        resting = _kept(run, was, "resting", [[*row, _TEST] for row in earlier] + old)
+        earlier, old = [row[:-1] for row in rested if row[-1] == _TEST], [row for row in rested if row[-1] != _TEST]
+    objective: Objective = "dpo" if has_pairs else "documents" if passages else "sft"
+    record = with_objective(was.with_data(resting=resting), objective)
     current, settings, old = replace(current, record=record), record.settings, _distinct(old)
 
     def question(messages: list[Message]) -> tuple[str, ...]:
@@ -62,32 +65,31 @@ def with_additions(run: RunFolder, current: Checkpoint, files: Sequence[Path], n
     new = [messages for messages in _distinct(given) if _identity(messages) not in known]
     for correction in corrected:
         new = [*without(new, [correction.messages]), correction.messages]
-    fitter = _task(current).fitter()
+    fitter = (task := _task(current)).survey.fitter(task.template, settings.context + 1)
     new = [messages for messages in new if list(fitter.fit([messages]))]
     for notice in fitter.notices("new rows"):
         notify(Problem(notice).text)  # without its remedy, since the context cannot be changed now
-    tests, drafts = questions.draft_rows(passages, known=questions.passages_in(old))
-    learnt = {"corrections": (*was.data.corrections, *(each.id for each in corrected))}
-    if not (new or drafts):
+    learnt = (*was.data.corrections, *(each.id for each in corrected))
+    if not new:
         notify("There is no new row to learn.")
-        return was.replace(data=was.data.model_copy(update=learnt))
+        return was.with_data(corrections=learnt)
 
     # A row that the file repeats as it was stays, even beside another answer to its question.
     repeated = set(map(_identity, without(given, [each.messages for each in corrected])))
     kept = _distinct(without(old, new) + [messages for messages in old if _identity(messages) in repeated])
-    held_out = shuffled(without(earlier, new) + tests, settings.seed) if tests else without(earlier, new)
+    held_out = without(earlier, new)
     if has_pairs and len(new) > 1 and not record.data.validation:
         new, count = shuffled(new, settings.seed), min(MOST_ROWS, max(1, round(TEST_SHARE * len(new))))
         held_out, new = new[:count] + held_out, new[count:]
-    new += drafts
-    epochs, repeats = passes_for_new_rows(len(kept), len(new), objective if has_pairs or drafts else "sft")
+    kind = objective if has_pairs or questions.unwritten(new) else "sft"
+    epochs, repeats = passes_for_new_rows(len(kept), len(new), kind)
     rows = [row for part in (new, kept, new * (repeats - 1)) for row in shuffled(part, settings.seed)]
     record = with_rows(run, current, held_out, rows)
 
     what = f"{len(new):,} new {'pair' if has_pairs else 'row'}{'s' * (len(new) > 1)}"
     replaced = f", in place of {len(old) - len(kept):,} old" * (len(kept) < len(old))
     notify(f"It learns {what}{replaced}" + f", together with the other {len(kept):,}" * bool(kept) + ".")
-    record = record.replace(data=record.data.model_copy(update=learnt), cursor=Cursor(epoch=was.cursor.epoch + 1))
+    record = record.with_data(corrections=learnt).replace(cursor=Cursor(epoch=was.cursor.epoch + 1))
     return with_new_rows(record, epochs, has_other_loss=has_pairs != had_pairs)
 
 
@@ -105,25 +107,27 @@ def with_rows(run: RunFolder, current: Checkpoint, held_out: Rows, rows: Rows) -
     held_out = [] if validation else held_out
     source = _kept(run, record, "train", held_out + rows).model_copy(update={"objective": settings.objective or "sft"})
     corpus = Corpus(source, run.data)
-    spans = () if validation else first_rows(corpus, len(held_out) or len(_distinct(rows[:MOST_ROWS])))
+    spans = () if validation else tuple(_first_rows(corpus, len(held_out) or len(_distinct(rows[:MOST_ROWS]))))
     spared = spans if held_out else ()
     arrays, bytes_per_token = task.validation(validation_text(corpus, validation, spans))
-    stats = task.survey.stats_of(DatasetStats(corpus, settings.seed), spared, task.template)
-    data = Data(
+    stats = ChatStats(DatasetStats(corpus, settings.seed), spared, task.template, task.survey.fitter)
+    return record.with_data(
         train=source,
-        validation=validation,
         held_out=spared,
         trained_rows=() if held_out else spans,
         validation_digest=write_validation(run.data, arrays),
         bytes_per_token=bytes_per_token,
         tokens=stats.fit(settings.context, task.replay)[0] * (settings.context + 1),
-        replay_digest=record.data.replay_digest,
-        corrections=record.data.corrections,
         pairs=len(held_out + rows) * (settings.objective == "dpo"),
-        unwritten=len(questions.unwritten(rows)),
-        resting=record.data.resting,
+        unwritten=len(questions.unwritten(held_out + rows)),
     )
-    return record.replace(data=data)
+
+
+def _first_rows(corpus: Corpus, count: int) -> Iterator[Span]:
+    for block, rows in zip(corpus.blocks(0), corpus.shard(0).rows, strict=True):
+        if count > 0:
+            yield Span(block, 0, min(count, rows))
+        count -= rows
 
 
 def _task(current: Checkpoint) -> Chat:

@@ -7,7 +7,8 @@ from functools import cached_property
 
 from nanogpt.backends.events import Ended, EndOfStart, Errand, Event, Predict, Waiting
 from nanogpt.backends.local import Backend, Session
-from nanogpt.data.examples import read_examples, takes_pairs
+from nanogpt.data.examples import read_examples
+from nanogpt.data.readers.pairs import takes_pairs
 from nanogpt.errors import Notify
 from nanogpt.evaluate.asking import Asker
 from nanogpt.evaluate.exams import exam_for
@@ -66,7 +67,7 @@ class Answering(ExitStack):
             return f"It has replied to {len(prediction.rows):,} rows."
         if errand.test:
             record = self.current.record
-            test = read_examples(errand.test, record.settings, self.notify, pairs=takes_pairs(record.asked))
+            test = read_examples(errand.test, record.settings, self.notify, takes_pairs=takes_pairs(record.asked))
             yield from self.report(exam_for(self.asker, self.speakers, test))
         elif not self.has_own_report():
             yield from self.report(self.own_exam)
@@ -114,10 +115,9 @@ class Answering(ExitStack):
     def _batch_seconds(self, asked: Sequence[Questions]) -> list[float]:
         """Of each that is still to be answered."""
         record, current = self.asker.record, self.current
-
-        def seconds(each: Questions, batch: Sequence[int]) -> float:
-            shape = len(batch) * each.variants, len(each.prompts[batch[-1]]), max(1, each.max_tokens)
-            model = record.settings, record.parameters, self.asker.kind
-            return estimates.reply_seconds(*model, *shape, variants=each.variants, is_rough=each.speaker.is_rough)
-
-        return [seconds(each, each.batches[n]) for each in asked for n in each.unanswered(current)]
+        shapes = (
+            (len(batch) * each.variants, len(each.prompts[batch[-1]]), max(1, each.max_tokens), each.variants)
+            for each in asked
+            for batch in map(each.batches.__getitem__, each.unanswered(current))
+        )
+        return [estimates.reply_seconds(record.settings, record.parameters, self.asker.kind, *each) for each in shapes]

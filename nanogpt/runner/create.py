@@ -11,9 +11,8 @@ from nanogpt.backends.local import Backend
 from nanogpt.config.settings import COLUMNS, FINEWEB_EDU, HUB_PREFIX, Overrides, Settings, typed
 from nanogpt.data.chat.template import Segment
 from nanogpt.data.corpus import Corpus
-from nanogpt.data.examples import takes_pairs
-from nanogpt.data.questions import resolve_documents
 from nanogpt.data.readers import ReadOptions
+from nanogpt.data.readers.pairs import takes_pairs
 from nanogpt.data.resolve import resolve_source, resolve_uploads, resolve_validation
 from nanogpt.data.source import Source
 from nanogpt.data.split import DatasetStats, validation_text
@@ -30,8 +29,6 @@ from nanogpt.store.checkpoint import Checkpoint
 from nanogpt.store.record import PRIVATE, Data, Record
 from nanogpt.store.run import RunFolder
 from nanogpt.store.validation import write_validation
-
-Kinds = dict[str, Any]  # the fields of `ReadOptions` that say what the model can learn from
 
 
 class NoDefaultData(UserError):
@@ -83,17 +80,15 @@ def draft(
     parent = pretrained.source.settings() if pretrained else None
     if parent and parent.system_prompt == PRIVATE:
         parent = parent.changed(system_prompt=None)
-    for_assistant |= bool(pretrained and pretrained.tokenizer.chat_template)
-    if asked.get("objective") in ("dpo", "documents") and not (pretrained and pretrained.chats):
+    for_assistant |= (chats := bool(pretrained and pretrained.chats))
+    if asked.get("objective") in ("dpo", "documents") and not chats:
         remedy = Remedy("Give one as $init_from, such as HuggingFaceTB/SmolLM2-360M-Instruct.")
         raise UserError(f"The objective {asked['objective']} needs a model that chats already.", remedy)
-    kinds = {
-        "for_assistant": for_assistant,
-        "takes_pairs": bool(pretrained and pretrained.chats and takes_pairs(asked)),
-    }
+    kinds = {"for_assistant": for_assistant, "takes_pairs": chats and takes_pairs(asked)}
     train, validation, columns = _sources(rough.settings, parent, folder, notify, uploads, kinds)
-    if asked.get("objective") == "dpo" and train.objective != "dpo":
-        raise UserError(f"{train.name} holds no pairs. Name its columns prompt, chosen and rejected.")
+    if asked.get("objective") not in (None, train.objective):
+        wanted = "pairs, in the columns prompt, chosen and rejected" if asked["objective"] == "dpo" else "documents"
+        raise UserError(f"{train.name} holds no {wanted}.", Remedy("Give other $data, or leave out $objective."))
     columns |= {"objective": train.objective} if train.objective != "sft" else {}
 
     task, stats = task_of(train), DatasetStats(Corpus(train, folder), rough.settings.seed)
@@ -165,7 +160,7 @@ def _sources(
     folder: Path,
     notify: Notify,
     uploads: Sequence[Path],
-    kinds: Kinds,
+    kinds: Overrides,
 ) -> tuple[Source, Source | None, dict[str, Any]]:
     """The data to train on, any to validate on, and the settings that were taken from `parent` to read them."""
     for inherited in _parents_columns(settings, parent) if parent else ():
@@ -190,20 +185,19 @@ def _parents_columns(settings: Settings, parent: Settings) -> Iterator[dict[str,
 
 
 def _read(
-    settings: Settings, folder: Path, notify: Notify, uploads: Sequence[Path], kinds: Kinds
+    settings: Settings, folder: Path, notify: Notify, uploads: Sequence[Path], kinds: Overrides
 ) -> tuple[Source, Source | None]:
     reading, copy = ReadOptions.from_settings(settings.model_dump(), notify), folder / "train.parquet"
     reading = reading if settings.text_column else replace(reading, **kinds)
     given = resolve_validation(settings.val_data, reading, copy.with_stem("validation")) if settings.val_data else None
+    reading = replace(reading, passages=set() if settings.objective == "documents" else None)
     try:
-        if settings.objective == "documents":
-            train, validation = resolve_documents(settings.data, uploads, reading, copy), given
-        elif uploads:
+        if uploads:
             train, validation = resolve_uploads(uploads, reading, copy, given)
         else:
             train, validation = resolve_source(settings.data, reading, copy, settings.split, given)
     except UserError as error:
-        is_default = not (uploads or settings.objective) and settings.data.removeprefix(HUB_PREFIX) == FINEWEB_EDU
+        is_default = not uploads and settings.data.removeprefix(HUB_PREFIX) == FINEWEB_EDU
         raise (NoDefaultData(error.problem.text) if is_default else error) from None
     if given and not uploads and (given.files, given.hub) == (train.files, train.hub):
         raise UserError(

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Generator
-from dataclasses import replace
 
 from nanogpt.backends.events import Event, Waiting
 from nanogpt.data import questions
@@ -17,7 +16,7 @@ def with_more_questions(answering: Answering) -> Generator[Event, None, Record]:
     """The run's record, with the next instalment in its rows."""
     run, current, asker = answering.run, answering.current, answering.asker
     tests, rows = read_rows(run, current)
-    waiting = questions.unwritten(rows)
+    waiting = questions.unwritten(rows + tests)
     yield Waiting(f"Writing questions: {len(waiting):,} passages to go")
     if (base := answering.speakers.get("base")) is None:
         raise UserError("The base model writes the questions, and it cannot be had. The run is untouched.")
@@ -26,14 +25,11 @@ def with_more_questions(answering: Answering) -> Generator[Event, None, Record]:
         ChatTemplate(asker.task.tokenizer),
     )
     prompts = [questions.writer_prompt(template, *each) for each in passages.items()]
-    asked = asker.questions(
-        replace(base, is_rough=True), prompts, questions.QUESTION_TOKENS, variants=questions.WORDINGS
-    )
+    asked = asker.questions(base, prompts, questions.QUESTION_TOKENS, variants=questions.WORDINGS)
     yield from answering.answer([asked])
 
     texts = iter(map(asker.task.tokenizer.decode, asked.replies(current)))
     replies = {passage: list(itertools.islice(texts, questions.WORDINGS)) for passage in passages}
-    filled = questions.with_questions(tests + rows, replies)
-    record = with_rows(run, current, filled[: len(tests)], filled[len(tests) :])
+    record = with_rows(run, current, *questions.with_questions(tests, rows, replies))
     answering.forget([asked])
     return record

@@ -6,7 +6,7 @@ import operator
 import re
 from typing import Annotated, Any, Self
 
-from pydantic import Field, FiniteFloat, field_validator
+from pydantic import Field, FiniteFloat, ValidationInfo, field_validator
 
 from nanogpt.config.settings import MAX_STEPS, Precision, Settings
 from nanogpt.data.chat.packing import SLOT
@@ -25,20 +25,6 @@ SetAsideName = Annotated[str, Field(pattern=r"^set-aside/step-[0-9a-f-]{1,60}$")
 Lineage = dict[str, Count]  # a vector clock: start_id -> how many checkpoints that Start saved
 
 
-class Resting(FrozenModel):
-    """An assistant's answers while it learns from pairs, or the other way round. More such rows join these."""
-
-    source: Source
-    held_out: Count  # its first rows
-
-    @field_validator("source")
-    @classmethod
-    def _check_source(cls, source: Source) -> Source:
-        if not (source.kept and source.copy_name and source.files):
-            raise ValueError("the resting rows are not the run's own")
-        return source
-
-
 class Data(FrozenModel):
     train: Source
     validation: Source | None  # None if it is `validation_rows` of `train`
@@ -51,7 +37,7 @@ class Data(FrozenModel):
     corrections: tuple[str, ...] = ()  # the ids of those that have been added to `train`
     pairs: int = Field(0, ge=0, lt=SLOT, exclude_if=operator.not_)  # in `train`, for DPO
     unwritten: Count = Field(0, exclude_if=operator.not_)  # passages in `train` that still wait for their questions
-    resting: Resting | None = Field(None, exclude_if=operator.not_)
+    resting: Source | None = Field(None, exclude_if=operator.not_)  # its other rows while it learns pairs, or its pairs
 
     @property
     def validation_rows(self) -> tuple[Span, ...]:
@@ -59,14 +45,14 @@ class Data(FrozenModel):
 
     @property
     def sources(self) -> list[Source]:
-        return [source for source in (self.train, self.validation, self.resting and self.resting.source) if source]
+        return [source for source in (self.train, self.validation, self.resting) if source]
 
-    @field_validator("train", "validation")
+    @field_validator("train", "validation", "resting")
     @classmethod
-    def _check_source(cls, source: Source | None) -> Source | None:
+    def _check_source(cls, source: Source | None, info: ValidationInfo) -> Source | None:
         if source is None:
             return None
-        if not source.files or (source.kept and not source.copy_name):
+        if not source.files or (not source.copy_name if source.kept else info.field_name == "resting"):
             raise ValueError("the data has no files")
         if hub := source.hub:
             if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*@[0-9a-f]{40,64}", f"{hub.repo}@{hub.revision}"):
@@ -201,6 +187,9 @@ class Record(FrozenModel):
 
     def replace(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)
+
+    def with_data(self, **changes: Any) -> Self:
+        return self.replace(data=self.data.model_copy(update=changes))
 
     def with_phase(self, **changes: Any) -> Self:
         return self.replace(phases=(*self.phases[:-1], self.phase.model_copy(update=changes)))

@@ -58,7 +58,7 @@ def check_data(run: RunFolder, current: Checkpoint, notify: Notify) -> Record:
         raise named_data.refusal(train, "data")
     if train.hub and train.hub != data.train.hub:
         notify(f"The revision of {train.name} that this run began on is gone. It goes on at {train.hub.revision[:7]}.")
-    record = record.replace(data=data.model_copy(update={"train": train}))
+    record = record.with_data(train=train)
     return record.replace(data=check_validation(run, replace(current, record=record), notify))
 
 

@@ -70,7 +70,7 @@ class Chunk(Job):
         if is_answered := answer([questions], clock):
             current = store.Checkpoint.read(self.checkpoint)
             template = ChatTemplate(Tokenizer.load(current.folder))
-            table = table_of(questions.replies(current), questions.distributions(current), habit, template)
+            table = table_of(questions.replies(current), habit, template)
             with atomic_write(self.run.data / REPLAY_FILE) as partial:
                 partial.write_bytes(table.tobytes())
             questions.forget(current)
@@ -88,7 +88,7 @@ def train_loop(chunk: Chunk, last: store.Checkpoint, device: hardware.Device, wo
     replay = None
     if settings.replay_share and world.is_main:
         replay = np.fromfile(file := chunk.run.data / REPLAY_FILE, TABLE)
-        record = record.replace(data=record.data.model_copy(update={"replay_digest": digest(file)}))
+        record = record.with_data(replay_digest=digest(file))
     replay = world.broadcast_object(replay)
     batches = Batches(chunk.windows, chunk.token_bytes, chunk.steps, record, device.torch, world, replay)
     end = record.step + chunk.steps

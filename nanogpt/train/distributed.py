@@ -40,13 +40,10 @@ class World:
         for tensor in tensors if self.size > 1 else ():
             dist.broadcast(tensor.view(-1).view(torch.uint8), src=0)
 
-    def sum(self, tensor: Tensor) -> Tensor:
-        if self.size > 1:
-            dist.all_reduce(tensor)
-        return tensor
-
     def mean(self, tensor: Tensor) -> Tensor:
-        return self.sum(tensor.div_(self.size))
+        if self.size > 1:
+            dist.all_reduce(tensor.div_(self.size))
+        return tensor
 
     def sparse_mean(self, parts: list[Tensor]) -> Tensor:
         """The mean over the ranks of the sum of `parts`, uncoalesced. Every rank must have as many entries."""

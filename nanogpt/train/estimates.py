@@ -112,12 +112,8 @@ def training_bytes(
     per_token = _activation_bytes(s, kind)
     if checkpointing:  # each block's input, and the activations of one
         per_token = 4 * s.depth * s.width + _activation_bytes(s.model_copy(update={"depth": 1}), kind)
-    return (
-        weights
-        + _frozen_bytes(s, parameters, kind)
-        + per_token * s.sides * s.context * sequences
-        + 24 * s.tokens_per_step
-    )
+    activations = per_token * s.sides * s.context * sequences
+    return weights + _frozen_bytes(s, parameters, kind) + activations + 24 * s.tokens_per_step
 
 
 def needs_checkpointing(s: Settings, parameters: int, kind: DeviceKind, memory: int) -> bool:
@@ -187,21 +183,10 @@ def reply_token_bytes(s: Settings) -> int:
 
 
 def reply_seconds(
-    s: Settings,
-    parameters: int,
-    kind: DeviceKind,
-    rows: int,
-    prompt: int,
-    reply: int,
-    *,
-    variants: int = 1,
-    is_rough: bool = False,
+    s: Settings, parameters: int, kind: DeviceKind, rows: int, prompt: int, reply: int, variants: int = 1
 ) -> float:
-    """A batch, if every reply takes all its tokens. Each step reads the weights, and copies the cache.
-
-    A prompt is read once for that many `variants`. It is in fp32, unless it is on a GPU and `is_rough`.
-    """
-    share = 0.5 if is_rough and kind == "gpu" else 1
+    """A batch, if every reply takes all its tokens. Each step reads the weights, and copies the cache."""
+    share = 0.5 if variants > 1 and kind == "gpu" else 1  # see `Questions.variants`
     flops = share * 2 * parameters * rows * (prompt / variants + reply)
     traffic = share * (4 * parameters + 24 * s.depth * _kv_width(s) * rows * (prompt + reply / 2))
     if kind == "cpu":

@@ -1,36 +1,31 @@
 """What a step minimises."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nanogpt.config.settings import Precision
 from nanogpt.data.chat.packing import SLOT
-from nanogpt.data.chat.pairs import numbers_in, pair_at
-from nanogpt.model.interface import Batch, LanguageModel, sent
+from nanogpt.model.interface import Batch, sent
 from nanogpt.train.distributed import World
-from nanogpt.train.evaluation import evaluating
 from nanogpt.train.optimizers import swapped_in
 
 Model = Callable[..., Tensor]
 
 
 class NextToken:
-    """The mean loss of the labels."""
+    """The mean loss of the labels. `count` gives the number of terms in a mean, and `loss` their sum."""
 
-    def prepare(self, batch: Batch, micro_batches: Sequence[Batch], step: int) -> None:
+    def prepare(self, model: Model, batch: Batch, micro_batches: Sequence[Batch], step: int) -> None:
         """Before a step on `batch`, of which this rank computes the `micro_batches`."""
 
     def count(self, batch: Batch) -> Tensor | int:
-        """The terms of the mean."""
         return batch.label_count().clamp(min=1)
 
     def loss(self, model: Model, batch: Batch) -> Tensor:
-        """The sum of those terms."""
         return model(batch)
 
     def state(self) -> dict[str, Tensor]:
@@ -38,6 +33,7 @@ class NextToken:
         return {}
 
 
+@dataclass
 class DPO(NextToken):
     """Rafailov et al. 2023. A pair's margin is log p(chosen) - log p(rejected), and should exceed the reference's.
 
@@ -45,58 +41,50 @@ class DPO(NextToken):
     Its margin for a pair is computed in the step that first has the pair, wherever chunks end, and never again.
     """
 
-    def __init__(
-        self,
-        model: LanguageModel,
-        weights: Sequence[Tensor],
-        beta: float,
-        pairs: int,
-        start: int,
-        precision: Precision,
-        world: World,
-    ) -> None:
-        self.model, self.weights, self.beta, self.start = model, weights, beta, start
-        self.precision, self.world, self.device = precision, world, weights[0].device
-        self.reference = [x.clone() for x in weights]
-        self.margins = torch.zeros(pairs, device=self.device)
-        self.is_known = torch.zeros(pairs, dtype=torch.bool)  # on the host
+    weights: Tensor  # the live buffer
+    beta: float
+    pairs: int
+    start: int
+    world: World
 
-    def prepare(self, batch: Batch, micro_batches: Sequence[Batch], step: int) -> None:
-        for kept, live in zip(self.reference, self.weights, strict=True) if step == self.start else ():
-            kept.copy_(live)  # the checkpoint's latest weights may have been read since
-        is_known, numbers = self.is_known.numpy(), _numbers(batch)
+    def __post_init__(self) -> None:
+        self.reference, self.margins = self.weights.clone(), self.weights.new_zeros(self.pairs)
+        self.is_known = torch.zeros(self.pairs, dtype=torch.bool)  # on the host
+
+    def prepare(self, model: Model, batch: Batch, micro_batches: Sequence[Batch], step: int) -> None:
+        if step == self.start:
+            self.reference.copy_(self.weights)  # a checkpoint's latest weights are read after this is made
+        is_known, (numbers, _), device = self.is_known.numpy(), pairs_in(batch), self.weights.device
         new, first = np.unique(numbers, return_index=True)  # a batch across two epochs may have a pair twice
-        new, first = new[~is_known[new]], first[~is_known[new]]
-        if not len(new):
-            return
-        with evaluating(self.model, self.precision), ExitStack() as swaps:
-            for kept, live in zip(self.reference, self.weights, strict=True):
-                swaps.enter_context(swapped_in(live, kept))
-            own = torch.cat([margins_of(self.model, part) for part in micro_batches])
-        before = sum(self.count(batch.shard(rank, self.world.size)) for rank in range(self.world.rank))
-        margins = self.world.sum(F.pad(own, (before, len(numbers) - before - len(own))))
-        self.margins.index_copy_(0, sent(new, self.device), margins[sent(first, self.device)])
-        is_known[new] = True
+        if len(first := first[~is_known[new]]):
+            with swapped_in(self.weights, self.reference):
+                own = torch.cat([margins_of(model, part) for part in micro_batches])
+            before = sum(self.count(batch.shard(rank, self.world.size)) for rank in range(self.world.rank))
+            margins = self.world.size * self.world.mean(F.pad(own, (before, len(numbers) - before - len(own))))
+            self.margins.index_copy_(0, sent(numbers[first], device), margins[sent(first, device)])
+            is_known[new] = True
 
     def count(self, batch: Batch) -> int:
-        return len(_numbers(batch))
+        return len(pairs_in(batch)[0])
 
     def loss(self, model: Model, batch: Batch) -> Tensor:
-        gain = margins_of(model, batch) - self.margins[sent(_numbers(batch), self.device)]
+        gain = margins_of(model, batch) - self.margins[sent(pairs_in(batch)[0], self.weights.device)]
         return -F.logsigmoid(self.beta * gain).sum()
 
     def state(self) -> dict[str, Tensor]:
-        weights = {f"reference.{n}": x for n, x in enumerate(self.reference)}
-        return weights | {"reference.margins": self.margins, "reference.is_known": self.is_known}
+        return {"reference": self.reference, "reference.margins": self.margins, "reference.is_known": self.is_known}
 
 
 def margins_of(model: Model, batch: Batch) -> Tensor:
-    assert batch.packed is not None
     losses = model(batch._replace(inputs=batch.inputs.where(batch.inputs < SLOT, 0)), per_token=True)
-    pairs = sent(pair_at(batch.packed.numpy()), losses.device)
-    return losses.new_zeros(len(_numbers(batch))).index_add(0, pairs, (losses[1::2] - losses[::2]).flatten())
+    numbers, owners = pairs_in(batch)
+    differences = (losses[1::2] - losses[::2]).flatten()
+    return losses.new_zeros(len(numbers)).index_add(0, sent(owners, losses.device), differences)
 
 
-def _numbers(batch: Batch) -> np.ndarray:
+def pairs_in(batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+    """Their numbers, and for each input of the chosen rows the index of its pair. Padding goes with some pair."""
     assert batch.packed is not None
-    return numbers_in(batch.packed.numpy())
+    rows = batch.packed.numpy()[::2]
+    ends = rows & SLOT > 0
+    return rows[ends] & (SLOT - 1), ends.cumsum().reshape(ends.shape)[:, :-1].clip(max=ends.sum() - 1).ravel()

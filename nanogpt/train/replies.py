@@ -14,7 +14,7 @@ import numpy as np
 import xxhash
 
 from nanogpt.data.answers import Habit
-from nanogpt.data.replay import DISTRIBUTION, LIKELIEST
+from nanogpt.data.replay import LIKELIEST
 from nanogpt.errors import UserError
 from nanogpt.io.files import atomic_write
 from nanogpt.model.decoding import Ids, greedy, likeliest, log_probabilities
@@ -38,7 +38,6 @@ class Speaker:
     digest: str | None = None  # tells its replies from those of other weights
     folder: Path | None = None
     without_adapter: bool = False
-    is_rough: bool = False  # nobody compares its replies with a chat's, so a GPU may use 16 bits
 
 
 @dataclass(frozen=True)
@@ -51,12 +50,11 @@ class Questions:
     stop_ids: frozenset[int]
     vocabulary: int
     choices: Sequence[Ids] = ()
-    with_distributions: bool = False  # the speaker's, at each token of a reply
-    variants: int = 1  # replies to each prompt
+    variants: int = 1  # replies to each prompt. Several need not equal a chat's, so a GPU writes them in 16 bits.
 
     @cached_property
     def _digest(self) -> str:
-        asked = [self.prompts, self.batches, self.max_tokens, self.choices, self.with_distributions, self.variants]
+        asked = [self.prompts, self.batches, self.max_tokens, self.choices, self.variants, type(self).__name__]
         return xxhash.xxh3_64_hexdigest(json.dumps(asked).encode())
 
     def folder(self, current: Checkpoint) -> Path:
@@ -67,7 +65,7 @@ class Questions:
         """The numbers of those batches."""
         return [n for n in range(len(self.batches)) if not (self.folder(current) / f"{n}.json").exists()]
 
-    def replies(self, current: Checkpoint) -> list[Ids]:
+    def replies(self, current: Checkpoint) -> list[Any]:
         """In the order of the prompts. A prompt that is in no batch has an empty one."""
         found: dict[int, Ids] = {}
         for n, batch in enumerate(self.batches):
@@ -88,14 +86,6 @@ class Questions:
             before_step=check,
         )
 
-    def distributions(self, current: Checkpoint) -> list[np.ndarray]:
-        """Likewise."""
-        replies, found = self.replies(current), dict[int, np.ndarray]()
-        for n, batch in enumerate(self.batches):
-            joined = np.fromfile(self.folder(current) / f"{n}.bin", DISTRIBUTION)
-            found |= zip(batch, np.split(joined, np.cumsum([len(replies[index]) for index in batch])), strict=False)
-        return [found.get(index, np.empty(0, DISTRIBUTION)) for index in range(len(self.prompts))]
-
     def forget(self, current: Checkpoint) -> None:
         shutil.rmtree(self.folder(current), ignore_errors=True)
 
@@ -108,10 +98,17 @@ class Likelihoods(Questions):
 
     def ask(self, model: LanguageModel, batch: Sequence[int], check: Callable[[], None]) -> list[Any]:
         check()
-        return [[x] for x in log_probabilities(model, [(self.prompts[n], self.labels[n]) for n in batch])]
+        return log_probabilities(model, [(self.prompts[n], self.labels[n]) for n in batch])
 
-    def sums(self, current: Checkpoint) -> list[float]:
-        return [total for (total,) in self.replies(current)]
+
+class Distributions(Questions):
+    """Each reply comes with the speaker's likeliest tokens at each of its places, and their probabilities."""
+
+    def ask(self, model: LanguageModel, batch: Sequence[int], check: Callable[[], None]) -> list[Any]:
+        replies = super().ask(model, batch, check)
+        found = likeliest(model, [self.prompts[index] for index in batch], replies, LIKELIEST)
+        probabilities, tokens = ([part.tolist() for part in x.split([*map(len, replies)])] for x in found)
+        return list(zip(replies, tokens, probabilities, strict=True))
 
 
 class General(NamedTuple):
@@ -148,7 +145,7 @@ def answer(asked: Sequence[Questions], watch: Stopwatch) -> bool:
             raise Stopped
 
     with suppress(Stopped):
-        models = itertools.groupby(todo, lambda each: (each[0].speaker.folder, each[0].speaker.is_rough))
+        models = itertools.groupby(todo, lambda each: (each[0].speaker.folder, each[0].variants > 1))
         for (folder, is_rough), group in models:
             check()
             watch.enter("reply")
@@ -160,9 +157,6 @@ def answer(asked: Sequence[Questions], watch: Stopwatch) -> bool:
                 (saved := questions.folder(current)).mkdir(parents=True, exist_ok=True)
                 with model.base() if is_base else nullcontext():
                     replies = _replies(model, questions, questions.batches[n], check)
-                    if questions.with_distributions:
-                        prompts = [questions.prompts[index] for index in questions.batches[n]]
-                        _distributions(model, prompts, replies).tofile(saved / f"{n}.bin")
                 with atomic_write(saved / f"{n}.json") as partial:
                     partial.write_text(json.dumps(replies))
                 done += 1
@@ -179,13 +173,6 @@ def _load(folder: Path, current: Checkpoint, *, is_rough: bool) -> LanguageModel
     precision = "fp32" if is_exact else device.precision
     dtype = hardware.DTYPES[precision] if device.kind == "gpu" else None
     return load_model(folder, device.torch, dtype, offline=True).to(device.torch).eval()
-
-
-def _distributions(model: LanguageModel, prompts: Sequence[Ids], replies: Sequence[Ids]) -> np.ndarray:
-    probabilities, tokens = likeliest(model, prompts, replies, LIKELIEST)
-    found = np.empty(len(tokens), DISTRIBUTION)
-    found["tokens"], found["probabilities"] = tokens.numpy(), probabilities.numpy()
-    return found
 
 
 def _replies(model: LanguageModel, questions: Questions, batch: Sequence[int], check: Callable[[], None]) -> list[Ids]:

@@ -13,6 +13,7 @@ from nanogpt.model.spec import spec_for
 from nanogpt.store.record import Execution
 from nanogpt.train.compiler import compiler
 from nanogpt.train.distributed import SINGLE_PROCESS, World
+from nanogpt.train.evaluation import evaluating
 from nanogpt.train.hardware import DTYPES, autocast
 from nanogpt.train.objectives import DPO, NextToken
 from nanogpt.train.optimizers import Optimizer, WeightAverage, swapped_in
@@ -46,8 +47,7 @@ class Trainer:
         self.average = None if average_from is None else WeightAverage(self.optimizer.weights, average_from)
         self.objective = NextToken()
         if settings.objective == "dpo":
-            weights = [x.detach() for x in (self.optimizer.weights, self.optimizer.table) if x is not None]
-            self.objective = DPO(model, weights, settings.dpo_beta, pairs, phase_start, execution.dtype, world)
+            self.objective = DPO(self.optimizer.weights, settings.dpo_beta, pairs, phase_start, world)
         self.scaler = torch.GradScaler(device.type, enabled=execution.dtype == "fp16")
         if execution.compile:
             model.compile_training(compiler(device, settings.compile_mode))
@@ -69,7 +69,7 @@ class Trainer:
         terms_per_rank = self.objective.count(batch) / self.world.size  # DDP averages the ranks' gradients
         shard = batch.shard(self.world.rank, self.world.size)
         micro_batches = shard.split(settings.sides * self.execution.micro_batch)
-        self.objective.prepare(batch, micro_batches, step)
+        self.objective.prepare(self._evaluated, batch, micro_batches, step)
         loss, sparse_grads = torch.zeros((), device=self.device), list[Tensor]()
         for micro_batch in micro_batches:
             with self.ddp.no_sync() if self.ddp and micro_batch is not micro_batches[-1] else nullcontext():
@@ -91,6 +91,10 @@ class Trainer:
         if self.average:
             self.average.update(step)
         return torch.stack((loss, norm))
+
+    def _evaluated(self, batch: Batch, **options: bool) -> Tensor:
+        with evaluating(self.model, self.execution.dtype):
+            return self.model(batch, **options)
 
     def averaged(self) -> AbstractContextManager[None]:
         """Inside, the model has the weights to validate and save."""

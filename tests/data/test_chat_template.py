@@ -97,7 +97,7 @@ def test_a_conversation_with_no_trained_token_is_left_out_counted_and_named():
     good, bad = conversation("Why?", "So."), conversation("Two and two?", "Five.")
     bad[-1]["weight"] = 0
     assert [each.label_bytes for each in fitter.fit([good, bad, good + bad])] == [3, 3]
-    assert (fitter.untrained, fitter.left_out, fitter.cut) == (1, 0, 0)
+    assert (fitter.untrained, fitter.left_out, fitter.cut) == (1, [], 0)
     assert "Two and two?" in "".join(fitter.notices("conversations"))
 
 

@@ -51,14 +51,14 @@ def test_a_huge_conversation_is_named_and_counted_and_the_others_train(tmp_path,
     path = saved(tmp_path, ".jsonl", [{"messages": each} for each in (*GOOD[:place], huge, *GOOD[place:])])
     stats = DatasetStats(resolved(path, tmp_path, said.append), 0)
     held_out = validation_rows(stats, 0.05, 0, is_asked=True).rows
-    training, fitter = ChatStats(stats, held_out, template), Fitter(template, 257)
+    training, fitter = ChatStats(stats, held_out, template, Fitter), Fitter(template, 257)
     validation = list(conversations_in(validation_text(stats.corpus, None, held_out)))
     assert any(f"line {place + 1}" in notice for notice in said)
     assert training.total >= 55
     assert training.fit(256, Replay(training.template, 0, 257))[0] > 0
     assert any(each in GOOD for each in validation)
     list(fitter.fit(training.conversations + validation))
-    assert (fitter.seen, fitter.left_out, fitter.cut) == (61, left_out, 1 - left_out)
+    assert (fitter.seen, len(fitter.left_out), fitter.cut) == (61, left_out, 1 - left_out)
     assert any(segment.is_trained for segment in chat_preview(stats.pieces, template))
     assert template.characters < len(HUGE) / 4
 

@@ -1,15 +1,21 @@
+import itertools
 import json
 import random
 
 import numpy as np
 import pytest
+import torch
 
-from nanogpt.data.chat.packing import FIRST, ID_MASK, LABEL
-from nanogpt.data.chat.pairs import Pair, numbers_in, pack_pairs, pair_at
-from nanogpt.data.chat.template import Rendered
+from nanogpt.data.chat.packing import pack
+from nanogpt.data.chat.prompts import with_plain_template
+from nanogpt.data.chat.template import ChatTemplate
 from nanogpt.data.readers import ReadOptions, read
 from nanogpt.data.shards import write_shard
+from nanogpt.data.tasks.preferences import PairFitter
+from nanogpt.data.tokenizer import byte_tokenizer
 from nanogpt.errors import UserError
+from nanogpt.model.interface import Batch
+from nanogpt.train.objectives import pairs_in
 
 ASKED = [{"role": "user", "content": "Name a fruit."}]
 GOOD, BAD = ({"role": "assistant", "content": text} for text in ("A plum.", "A brick."))
@@ -58,19 +64,13 @@ def test_a_text_that_spells_out_a_pair_is_none_and_cannot_be_mixed_with_one(tmp_
 
 @pytest.mark.parametrize("seed", range(5))
 def test_each_label_of_packed_pairs_is_traced_to_its_own_pair_and_side(seed):
-    draw = random.Random(seed).randint
-
-    def side(token):
-        length = draw(2, 30)
-        return Rendered(np.full(length, token, np.uint32), np.arange(length) >= draw(1, length - 1), 0)
-
-    pairs = [Pair(n, side(2 * n), side(2 * n + 1)) for n in range(40)]
-    rows = pack_pairs(pairs, 31 + 20 * seed).astype(np.int64)
-    numbers = numbers_in(rows)
-    assert sorted(numbers) == list(range(40))
-    assert np.array_equal(rows[::2, 0] & FIRST, rows[1::2, 0] & FIRST)
-    for which in (0, 1):
-        labels = rows[which::2, 1:].ravel()
-        owners = numbers[pair_at(rows)][labels & LABEL > 0]
-        assert np.array_equal(labels[labels & LABEL > 0] & ID_MASK, 2 * owners + which)
-        assert np.bincount(owners).tolist() == [pair[1 + which].is_label.sum() for pair in pairs]
+    draw, template = random.Random(seed).randint, ChatTemplate(with_plain_template(byte_tokenizer()))
+    texts = [(chr(65 + n) * draw(1, 30), chr(97 + n) * draw(1, 30)) for n in range(26)]
+    pairs = [[*ASKED, GOOD | {"content": good, "rejected": BAD | {"content": bad}}] for good, bad in texts]
+    fitter = PairFitter(template, 80 + 50 * seed)
+    batch = Batch.from_packed(torch.from_numpy(pack(list(fitter.fit(pairs)), fitter.row).astype(np.int64)))
+    numbers, owners = pairs_in(batch)
+    assert sorted(numbers) == list(range(26))
+    for number, side in itertools.product(range(26), (0, 1)):
+        labels = batch.labels[side::2].flatten()[numbers[owners] == number].tolist()
+        assert bytes(token for token in labels if 32 < token < 256).decode() == texts[number][side]

@@ -3,8 +3,10 @@ import random
 import pytest
 
 from nanogpt.data import questions
-from nanogpt.data.passages import LONGEST, Index, Passage, holds, passages_of
-from nanogpt.data.readers import ReadOptions
+from nanogpt.data.answers import holds
+from nanogpt.data.readers import ReadOptions, read
+from nanogpt.data.readers.passages import LONGEST, ROWS_PER_PASSAGE, drafts, passages_of
+from nanogpt.data.readers.records import conversations_in
 from nanogpt.errors import UserError
 from tests.runs import sample_text
 
@@ -12,7 +14,11 @@ FERRY, CAFE = "The ferry leaves Pier 4 at nine each morning.", "The café sells 
 
 
 def texts(document):
-    return [passage.text for passage in passages_of(document)]
+    return [text for text, *_ in passages_of(document)]
+
+
+def rows_of(*sentences):
+    return list(conversations_in(drafts(" ".join(sentences), "a.txt", set())))
 
 
 @pytest.mark.parametrize(
@@ -46,8 +52,8 @@ def test_no_text_is_lost_and_no_passage_is_long(seed):
 
 
 def test_the_rarest_shared_word_finds_the_passage():
-    index = Index([FERRY, CAFE, "The shop sells maps."])
-    assert index.best("Who sells soup?", 2) == [1, 2]
+    index = questions.Index(rows_of(FERRY, CAFE, shop := "The shop sells maps of the whole island."))
+    assert index.best("Who sells soup?", 2) == [CAFE, shop]
     assert index.best("Why?", 2) == []
 
 
@@ -57,23 +63,24 @@ def test_an_answer_is_held_as_whole_words():
 
 
 def test_only_questions_that_lead_back_to_their_passage_are_kept():
-    tests, rows = questions.draft_rows(("a.txt", Passage(text, "", 1)) for text in (FERRY, CAFE, FERRY))
+    rows = rows_of(FERRY, CAFE, FERRY)
     replies = ["Who steers the ferry? Ann", "What does the café sell? soup", "Why? Because", "The ferry leaves."]
     replies += [
         "When does the ferry leave? at nine",
         "Where does the ferry leave from? Pier 4",
         "who steers the ferry?",
     ]
-    filled = questions.with_questions(tests + rows, {FERRY: replies})
-    assert len(filled) == 2 * (questions.ROWS_PER_PASSAGE + 1)
-    assert (filled[0][0]["content"], filled[0][1]["short"]) == ("When does the ferry leave?", "at nine")
-    written = {new[0]["content"].lower() for old, new in zip(rows, filled[2:], strict=True) if old[0] != new[0]}
+    [test], filled = questions.with_questions(rows[-1:], rows[:-1], {FERRY: replies})
+    assert len(filled) == 2 * ROWS_PER_PASSAGE
+    assert (test[0]["content"], test[1]["short"]) == ("When does the ferry leave?", "at nine")
+    written = {new[0]["content"].lower() for old, new in zip(rows, filled, strict=True) if old[0] != new[0]}
     assert written == {"who steers the ferry?", "where does the ferry leave from?"}
-    assert [row[1]["content"] for row in filled] == [row[1]["content"] for row in tests + rows]
+    assert [row[1]["content"] for row in filled] == [row[1]["content"] for row in rows]
     assert list(questions.unwritten(filled)) == [CAFE]
 
 
-def test_too_much_text_is_refused(tmp_path):
-    (tmp_path / "a.txt").write_text(f"{FERRY}\n" * 100_000)
-    with pytest.raises(UserError, match="over 2"):
-        next(questions.read_passages([tmp_path / "a.txt"], ReadOptions()))
+@pytest.mark.parametrize(("count", "cause"), [(4100, "over 4,000"), (200_000, "too long")])
+def test_too_much_text_is_refused(tmp_path, count, cause):
+    (tmp_path / "a.txt").write_text("".join(f"{FERRY[:-1]} {n:03}.\n\n" for n in range(count)))
+    with pytest.raises(UserError, match=cause):
+        list(read(tmp_path / "a.txt", ReadOptions(passages=set())))

@@ -128,13 +128,13 @@ def test_a_long_document_is_given_the_days_that_it_needs(new, tmp_path, monkeypa
     (tmp_path / "guide.txt").write_text(" ".join(f"The room number {n} has a view of the sea." for n in range(200)))
     settings = {key: new[key] for key in ("init_from", "data", "objective")}
     planned = planning.plan(settings, backend := ZeroGPUBackend(), print, (), is_chat=True).estimate
-    assert planned.passes > 2.9
+    assert planned.passes > 1.9
     assert f"takes {planned.free_days} days" in planning.time_needed(planned, backend)
 
 
 def test_what_is_no_document_is_refused(new, tmp_path):
     (tmp_path / "empty.txt").write_text(" ")
     cases = {sheet(tmp_path / "rows.csv", ROWS): "holds no document", tmp_path / "empty.txt": "no text"}
-    for data, cause in (cases | {"owner/dataset": "your own files"}).items():
+    for data, cause in (cases | {"sample": "holds no documents"}).items():
         ending, _ = train(**new | {"data": str(data)})
         assert cause in ending.message

@@ -4,7 +4,8 @@ An entry of a row is a token id with two flags above it. `Batch.from_packed` rea
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import ClassVar
 
 import numpy as np
 
@@ -29,26 +30,30 @@ class Fitter:
     row: int
     seen: int = 0
     cut: int = 0
-    left_out: int = 0
+    left_out: list[str] = field(default_factory=list)  # how each begins
     untrained: int = 0
     first_untrained: str = ""  # its first question
+    sides: ClassVar[int] = 1  # rows that one takes
 
-    def fit(self, conversations: Iterable[list[Message]]) -> Iterator[Rendered]:
-        for messages in conversations:
-            rendered, is_long = self.template.render_within(messages, self.row)
+    def render(self, messages: list[Message], number: int = 0) -> tuple[Rendered | None, bool]:
+        return self.template.render_within(messages, self.row)
+
+    def fit(self, conversations: Iterable[list[Message]], first: int = 0) -> Iterator[Rendered]:
+        for number, messages in enumerate(conversations, first):
+            rendered, is_long = self.render(messages, number)
             self.seen += 1
+            question = next((message["content"][:60] for message in messages if message["role"] == "user"), "")
             if rendered is None and not is_long:
                 self.untrained += 1
-                question = next((message["content"] for message in messages if message["role"] == "user"), "")
-                self.first_untrained = self.first_untrained or question[:60]
+                self.first_untrained = self.first_untrained or question
             elif rendered is None:
-                self.left_out += 1
+                self.left_out.append(question)
             else:
                 self.cut += is_long
                 yield rendered
 
     def notices(self, which: str) -> Iterator[str]:
-        counts = {"cut after the last answer that fits": self.cut, "left out": self.left_out}
+        counts = {"cut after the last answer that fits": self.cut, "left out": len(self.left_out)}
         if parts := [f"{n:,} {'is' if n == 1 else 'are'} {fate}" for fate, n in counts.items() if n]:
             yield Problem(
                 f"Of {self.seen:,} {which}, {' and '.join(parts)}, for being longer than the context of "
@@ -64,7 +69,10 @@ class Fitter:
 
 
 def pack(conversations: Sequence[Rendered], length: int) -> Tokens:
-    """Rows (count, length), by first fit in the given order. Each conversation is at most `length` tokens."""
+    """Rows (count, length), by first fit in the given order. Each conversation is at most `length` tokens.
+
+    Ids that have several columns fill as many rows, one after another.
+    """
     rows: list[Tokens] = []
     free: dict[int, int] = {}  # entries left in each open row
     for ids, is_label, _ in conversations:
@@ -72,9 +80,9 @@ def pack(conversations: Sequence[Rendered], length: int) -> Tokens:
         if row == len(rows):
             if len(free) == OPEN_ROWS:
                 del free[min(free, key=free.__getitem__)]
-            rows.append(np.full(length, FIRST, np.uint32))  # each entry of padding is a sequence of its own
+            rows.append(np.full((length, *ids.shape[1:]), FIRST, np.uint32))  # each entry of padding is a sequence
             free[row] = length
         start, free[row] = length - free[row], free[row] - len(ids)
         rows[row][start : start + len(ids)] = ids | is_label * np.uint32(LABEL)
         rows[row][start] |= FIRST
-    return np.array(rows, np.uint32).reshape(-1, length)
+    return np.array([row.T for row in rows], np.uint32).reshape(-1, length)

@@ -13,6 +13,7 @@ from nanogpt.data.readers.excel import read_excel
 from nanogpt.data.readers.json_records import read_json, read_json_lines
 from nanogpt.data.readers.pairs import PairRow, holds_pairs, with_prompts_apart
 from nanogpt.data.readers.parquet import read_parquet
+from nanogpt.data.readers.passages import MOST_PASSAGES, drafts
 from nanogpt.data.readers.records import Located, Piece, ReadOptions
 from nanogpt.errors import UserError
 from nanogpt.io.unpacking import open_bytes
@@ -80,11 +81,17 @@ def read(path: Path, reading: ReadOptions) -> Iterator[Piece]:
     if not reading.rules.knows_documents:
         return read_plain(path, reading)
     refuse_unread(path, format)
-    if reading.chat:
+    if reading.chat and reading.passages is None:
         raise UserError(
             f"{path.name} is not a table, so it has no columns. Save conversations as .jsonl, .csv or .xlsx."
         )
-    return read_document(path, format, reading) if format in DOCUMENT_FORMATS else read_plain(path, reading)
+    pieces = read_document(path, format, reading) if format in DOCUMENT_FORMATS else read_plain(path, reading)
+    if reading.passages is None:
+        return pieces
+    text = "".join(str(text) for text, _ in itertools.islice(pieces, MOST_PASSAGES))
+    if next(pieces, None):
+        raise UserError(f"{path.name} is too long to write questions about. Give the parts that matter most.")
+    return drafts(text, path.name.encode(errors="replace").decode(), reading.passages)
 
 
 def contents_of(records: Iterable[Located], file: str, reading: ReadOptions) -> Iterator[Piece]:

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 
+from nanogpt.config.settings import Overrides
 from nanogpt.data.readers.chat_rows import Row
 from nanogpt.data.readers.columns import usual_name
 from nanogpt.data.readers.conversations import CHOSEN_NAMES, kind_of
@@ -21,6 +22,12 @@ def pair_columns(columns: Iterable[str]) -> tuple[str, str] | None:
     names = {usual_name(key): key for key in columns}
     pairs = zip(CHOSEN_NAMES, _REJECTED_NAMES, strict=True)
     return next(((names[better], names[worse]) for better, worse in pairs if {better, worse} <= names.keys()), None)
+
+
+def takes_pairs(asked: Overrides) -> bool:
+    """Unless the user has said that the chosen answers alone are to be learnt."""
+    is_sft = asked.get("objective") == "sft" or usual_name(asked.get("response_column") or "") in CHOSEN_NAMES
+    return asked.get("objective") == "dpo" or not is_sft
 
 
 def holds_pairs(records: Iterable[Record]) -> bool:

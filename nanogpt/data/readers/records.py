@@ -23,6 +23,7 @@ Content = str | np.ndarray  # text, or token ids
 Record = dict[str, Any]
 Located = tuple[str, Record]  # where a record stands in its file, and the record
 Message = dict[str, Any]  # role and content; an answer may have `reasoning_content`, or a `weight` of 0: not a target
+Rows = list[list[Message]]
 UNNAMED = "(value)"  # the column of a JSON record that is a bare string or list
 
 
@@ -114,6 +115,7 @@ class ReadOptions:
     rules: Rules = TODAYS_RULES
     for_assistant: bool = False  # the model that will learn from it chats, so a table is taken to hold conversations
     takes_pairs: bool = False  # a chosen answer is read with its rejected one, if the file has those
+    passages: set[str] | None = None  # those so far, if a document is read as questions about it
     said: set[str] = field(default_factory=set)  # what has been said of conversations, so that it is said once
 
     @classmethod

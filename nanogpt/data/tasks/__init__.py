@@ -7,8 +7,6 @@ from nanogpt.data.tasks.preferences import Preferences
 from nanogpt.data.tasks.task import Task
 from nanogpt.data.tasks.text import Text
 
-__all__ = ["Task", "task_of"]
-
 
 def task_of(source: Source) -> type[Task]:
     return {"sft": Chat, "dpo": Preferences, "documents": Documents}[source.objective] if source.chat else Text

@@ -11,7 +11,6 @@ import numpy as np
 from nanogpt.config.settings import Settings
 from nanogpt.data.answers import Example, labels_of, other_habit
 from nanogpt.data.chat.packing import Fitter, pack
-from nanogpt.data.chat.pairs import PairFitter
 from nanogpt.data.chat.prefix_tree import PrefixTree
 from nanogpt.data.chat.prompts import (
     TURN_TOKENS,
@@ -25,6 +24,7 @@ from nanogpt.data.chat.thoughts import without_empty_thought
 from nanogpt.data.corpus import Corpus, Cursor
 from nanogpt.data.description import chat_preview
 from nanogpt.data.earlier_rules import stored_template
+from nanogpt.data.questions import unwritten
 from nanogpt.data.readers import Piece
 from nanogpt.data.readers.records import Conversation, Message, conversations_in
 from nanogpt.data.replay import QUESTIONS, Replay
@@ -42,7 +42,7 @@ SMALL_SHEET = 100  # conversations
 
 class ChatSurvey(Survey):
     has_examples = True
-    stats_of: ClassVar[type[ChatStats]] = ChatStats
+    fitter: ClassVar[type[Fitter]] = Fitter
     always_holds_out: ClassVar[bool] = False  # even of a small sheet
 
     @functools.cached_property
@@ -80,7 +80,7 @@ class ChatSurvey(Survey):
             name, tokenizer = self._new_tokenizer(settings)
         tokenizer = with_fitting_prompt(Chat.fitted(tokenizer), conversations_in(self.stats.pieces))
         prompt = self.asked["system_prompt"] if "system_prompt" in self.asked else self._shared_system_prompt()
-        chat = self.stats_of(self.stats, self.held_out, ChatTemplate(with_system_prompt(tokenizer, prompt)))
+        chat = ChatStats(self.stats, self.held_out, ChatTemplate(with_system_prompt(tokenizer, prompt)), self.fitter)
 
         @functools.cache
         def fit(context: int) -> tuple[int, Tokens]:
@@ -97,8 +97,10 @@ class ChatSurvey(Survey):
             nodes = sum(len(PrefixTree.of(rows[n : n + in_step]).places) for n in range(0, len(rows), in_step))
             return max(0.01, round(nodes / (len(rows) * context), 2))
 
-        has_labels = bool(labels_of(self._examples))
-        return Measure(name, tokenizer, tokens, tokens, chat.total, chat.lengths(), prompt, has_labels, computed_share)
+        is_documents = self.stats.corpus.source.objective == "documents"
+        passages = len(unwritten(list(conversations_in(self.stats.corpus.pieces())))) if is_documents else 0
+        examples = chat.total, chat.lengths(), prompt, bool(labels_of(self._examples)), computed_share, passages
+        return Measure(name, tokenizer, tokens, tokens, *examples)
 
     def _shared_system_prompt(self) -> str | None:
         pieces = self.stats.corpus.pieces() if self.stats.corpus.copy else self.stats.pieces
@@ -141,13 +143,12 @@ class Chat(Task):
     def replay(self) -> Replay:
         return Replay(self.template, self.replay_share, self.context + 1)
 
-    def fitter(self) -> Fitter | PairFitter:
-        return Fitter(self.template, self.context + 1)
-
     def stream(
         self, corpus: Corpus, held_out: Sequence[Span], seed: int, start: Cursor
     ) -> Generator[tuple[Cursor, Tokens], None, None]:
-        return chat_stream(corpus, self.template, held_out, seed, self.context + 1, start, self.replay)
+        return chat_stream(
+            corpus, self.template, held_out, seed, self.context + 1, start, self.replay, self.survey.fitter
+        )
 
     def validation(self, text: Iterable[Piece], notify: Notify = lambda _: None) -> tuple[Arrays, float]:
         """Packed rows, and the conversations in them as JSON: samples and other models' scores need the text."""

@@ -1,50 +1,55 @@
-"""Pairs of a better and a worse answer, for DPO. Validation and samples read the better one, as for any assistant."""
+"""Pairs of a better and a worse answer, for DPO. Validation and samples read the better one, as for any assistant.
 
-from collections.abc import Generator, Iterable, Sequence
+Rows come two at a time: chosen conversations, and at the same places below them the rejected ones. After the longer
+side of a pair comes a slot with the pair's number, by which its reference is found again in later epochs.
+"""
 
-from nanogpt.data.chat.pairs import Pair, PairFitter, pack_pairs, rendered_sides
-from nanogpt.data.corpus import Corpus, Cursor, ShardBlock, shuffled
-from nanogpt.data.readers.records import conversations_in
-from nanogpt.data.replay import Replay
-from nanogpt.data.split import MEASURED_TOKENS, ChatStats
-from nanogpt.data.stream import Span, packed_stream, training_pieces
+from collections.abc import Iterator
+
+import numpy as np
+
+from nanogpt.data.chat.packing import FIRST, SLOT, Fitter
+from nanogpt.data.chat.template import ChatTemplate, Rendered, most_characters, within_reach
+from nanogpt.data.readers.records import Message
 from nanogpt.data.tasks.chat import Chat, ChatSurvey
-from nanogpt.data.tokenizer import Tokens
-from nanogpt.errors import Remedy, UserError
+from nanogpt.errors import Problem, Remedy
 
 
-class PairStats(ChatStats):
-    def lengths(self) -> list[int]:
-        """Of the longer side, with the pair's number."""
-        pairs = (rendered_sides(self.template, messages, MEASURED_TOKENS) for messages in self.conversations)
-        return [1 + max((len(side.ids) for side in sides), default=MEASURED_TOKENS) for sides in pairs]
+def sides_of(template: ChatTemplate, messages: list[Message], max_tokens: int) -> list[Rendered]:
+    """Only the last answer is trained on. Both are cut to `max_tokens`, and there are none if they then agree."""
+    asked, sides = [each | {"weight": 0} for each in messages[:-1]], []
+    for answer in (messages[-1], messages[-1]["rejected"]) if within_reach(asked, max_tokens) == asked else ():
+        whole = template.render([*asked, answer | {"content": answer["content"][: most_characters(max_tokens)]}])
+        sides.append(whole._replace(ids=whole.ids[:max_tokens], is_label=whole.is_label[:max_tokens]))
+    differ = sides and not np.array_equal(sides[0].ids, sides[1].ids)
+    return sides if differ and all(side.is_label.any() for side in sides) else []
 
-    def fit(self, context: int, replay: Replay) -> tuple[int, Tokens, list[str]]:
-        fitter = PairFitter(self.template, context + 1)
-        if not (kept := list(fitter.fit(self.conversations))):
-            problem = f"No pair has answers that differ within the context of {context:,} tokens."
-            raise UserError(problem, Remedy("Raise $context, or shorten the prompts."))
-        which = "pairs" if fitter.seen == self.total else f"pairs sampled from {self.total:,}"
-        rows = pack_pairs(shuffled(kept, 0), context + 1)
-        return round(len(rows) * self.total / fitter.seen), rows, list(fitter.notices(which))
+
+class PairFitter(Fitter):
+    sides = 2
+
+    def render(self, messages: list[Message], number: int = 0) -> tuple[Rendered | None, bool]:
+        """With a column for each side."""
+        if not (sides := sides_of(self.template, messages, self.row - 1)):
+            return None, True
+        ids = np.full((max(len(side.ids) for side in sides) + 1, 2), FIRST, np.uint32)
+        ids[-1], is_label = FIRST | SLOT | number, np.zeros(ids.shape, bool)
+        for column, side in enumerate(sides):
+            ids[: len(side.ids), column], is_label[: len(side.ids), column] = side.ids, side.is_label
+        return Rendered(ids, is_label, 0), len(ids) == self.row
+
+    def notices(self, which: str) -> Iterator[str]:
+        if count := len(self.left_out):
+            yield Problem(
+                f"Of {self.seen:,} {which}, {count:,} {'is' if count == 1 else 'are'} left out, because the answers "
+                f"differ only past the context of {self.row - 1:,} tokens: {str(self.left_out[:3])[1:-1]}.",
+                Remedy("A larger $context keeps more."),
+            )
 
 
 class PairSurvey(ChatSurvey):
-    stats_of, always_holds_out = PairStats, True
+    fitter, always_holds_out = PairFitter, True
 
 
 class Preferences(Chat):
     survey = PairSurvey
-
-    def fitter(self) -> PairFitter:
-        return PairFitter(self.template, self.context + 1)
-
-    def stream(
-        self, corpus: Corpus, held_out: Sequence[Span], seed: int, start: Cursor
-    ) -> Generator[tuple[Cursor, Tokens], None, None]:
-        def render(block: ShardBlock) -> Iterable[Pair]:
-            conversations = conversations_in(training_pieces(corpus, block, held_out))
-            return self.fitter().fit(conversations, first=sum(corpus.shard(0).rows[: block.number]))
-
-        row = self.context + 1
-        return packed_stream(corpus, seed, 2 * row, start, render, lambda pairs, _: pack_pairs(pairs, row))
