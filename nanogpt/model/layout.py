@@ -21,6 +21,8 @@ from nanogpt.model.interface import packed_mask, sent
 
 MOST_PADDING = 0.25  # of a pass that has a row for each conversation
 ALIGNMENT = 8  # of the number of nodes, for a GPU's matmuls. A compiled block would also take a size of 1 as special.
+# Up to this many scores a head, plain matmuls beat a CPU's fused kernel, which does much of its work in fp32.
+FEW_SCORES = {torch.float32: 2**14, torch.bfloat16: 2**17}
 
 
 class InRows(NamedTuple):
@@ -51,7 +53,18 @@ class OneByOne(NamedTuple):
     def attend(self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
         keys, values = (x.index_select(2, self.paths).split(self.lengths, dim=2) for x in (k, v))
         parts = zip(q.split(self.added, dim=2), keys, values, self.masks, strict=True)
-        return torch.cat([sdpa(module, *part, **options)[0] for part in parts], dim=1)
+        return torch.cat([_attend_on_cpu(module, *part, **options) for part in parts], dim=1)
+
+
+def _attend_on_cpu(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **options: Any) -> Tensor:
+    (_, heads, new, width), (_, groups, length, _) = q.shape, k.shape
+    is_plain = not options.get("dropout") and options.get("softcap") is None and options.get("position_bias") is None
+    if mask is None or not is_plain or new * length > FEW_SCORES.get(v.dtype, 0):
+        return sdpa(module, q, k, v, mask, **options)[0]
+    # The heads that share a key are rows of one matmul.
+    bias, scale = mask[0].to(v.dtype).repeat(1, heads // groups, 1), options.get("scaling") or width**-0.5
+    scores = torch.baddbmm(bias, q.reshape(groups, -1, width), k.squeeze(0).mT, alpha=scale)
+    return (scores.softmax(dim=2) @ v.squeeze(0)).view(1, heads, new, -1).transpose(1, 2)
 
 
 def attention(
@@ -94,7 +107,9 @@ def _one_by_one(tree: PrefixTree) -> OneByOne:
     paths = [tree.nodes[span] for span, added in zip(tree.conversations, tree.added, strict=True) if added]
     added, lengths = [count for count in tree.added if count], list(map(len, paths))
     masks = [
-        None if new == length else torch.full((1, 1, new, length), -torch.inf).triu(length - new + 1)
+        torch.full((1, 1, new, length), -torch.inf).triu(length - new + 1)
+        if new < length or new * length <= max(FEW_SCORES.values())
+        else None
         for new, length in zip(added, lengths, strict=True)
     ]
     return OneByOne(torch.from_numpy(np.concatenate(paths)), added, lengths, masks)

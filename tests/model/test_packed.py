@@ -11,7 +11,7 @@ from nanogpt.data.chat.packing import IGNORED, pack
 from nanogpt.data.chat.prefix_tree import PrefixTree
 from nanogpt.data.chat.template import Rendered
 from nanogpt.errors import UserError
-from nanogpt.model import hf, probes
+from nanogpt.model import hf, layout, probes
 from nanogpt.model.interface import Batch
 from nanogpt.train.compiler import compiler
 from tests.model import test_ngram
@@ -63,13 +63,15 @@ def batch_of(conversations):
     ("name", "how"),
     [
         *((name, "eager") for name in ("ours", "ngram", *FAMILIES)),
-        *((name, "as on a GPU") for name in ("qwen3", "gpt2")),
+        *((name, how) for name in ("qwen3", "gpt2") for how in ("as on a GPU", "as if long")),
         *((name, "recomputed") for name in ("ours", "qwen3", "gpt2", "qwen3.5", "gemma4")),
         pytest.param("llama", "compiled", marks=pytest.mark.slow),
     ],
 )
-def test_a_packed_batch_gives_the_loss_and_gradients_of_its_conversations_one_at_a_time(name, how):
+def test_a_packed_batch_gives_the_loss_and_gradients_of_its_conversations_one_at_a_time(name, how, monkeypatch):
     model, reference = model_and_reference(name)
+    if how == "as if long":
+        monkeypatch.setattr(layout, "FEW_SCORES", {torch.float32: 0})
     if how in ("compiled", "as on a GPU"):
         model.compile_training(compiler(torch.device("cpu")) if how == "compiled" else lambda function: function)
     if how == "recomputed":
@@ -88,6 +90,20 @@ def test_a_packed_batch_gives_the_loss_and_gradients_of_its_conversations_one_at
         torch.testing.assert_close(
             ours, parameter.grad, rtol=1e-3, atol=1e-5 + 1e-4 * float(parameter.grad.abs().max())
         )
+
+
+def test_in_bf16_plain_matmuls_are_about_as_exact_as_fused_attention(monkeypatch):
+    def gradients(is_half):
+        model, _ = model_and_reference("qwen3")
+        with torch.autocast("cpu", torch.bfloat16, enabled=is_half):
+            model(batch_of(some_conversations())).backward()
+        return torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+
+    exact, plain = gradients(is_half=False), gradients(is_half=True)
+    monkeypatch.setattr(layout, "FEW_SCORES", {torch.float32: 0})
+    fused = gradients(is_half=True)
+    assert not torch.equal(plain, fused)
+    assert (plain - exact).norm() < 1.5 * (fused - exact).norm()
 
 
 @given(st.lists(st.tuples(st.lists(st.integers(0, 1), min_size=2, max_size=8), st.integers(0, 8)), min_size=1))
