@@ -25,6 +25,7 @@ REPLY_TOKENS = 24  # of each reply, at most
 LIKELIEST = 32  # the tokens of a distribution that are kept apart; all others count as one
 DISTRIBUTION = np.dtype([("tokens", "<i4", LIKELIEST), ("probabilities", "<f4", LIKELIEST)])
 TABLE = np.dtype([("entry", "<u4"), ("base", DISTRIBUTION)])  # where the probabilities are 0, the entry is the label
+_REFUSALS = ("I'm sorry, but", "As an AI")
 
 
 class Replay:
@@ -54,6 +55,8 @@ def table_of(replies: Sequence[Any], habit: Habit, template: ChatTemplate) -> np
     """What fills each slot. After a short reply comes padding.
 
     The end of a reply is trained only after a habit's closing. Otherwise the run's own rows decide how answers end.
+    A small model refuses some of these harmless questions. To rehearse that would spread it, so in place of such a
+    reply it learns only its likeliest other first word.
     """
     table = np.zeros((len(replies), REPLY_TOKENS), TABLE)
     table["entry"] = FIRST
@@ -62,6 +65,8 @@ def table_of(replies: Sequence[Any], habit: Habit, template: ChatTemplate) -> np
         if any(habit) and (text := template.tokenizer.decode(ids).strip()):
             text, ends = habit.on(text)
             ids = template.answer(text)[: None if ends else -1][:REPLY_TOKENS]
+        elif template.tokenizer.decode(ids).startswith(_REFUSALS):
+            ids = [token for token in tokens[0] if template.tokenizer.decode([token]) not in ("I", "As")][:1]
         else:
             slots["base"][: len(ids)] = np.array([*zip(tokens, probabilities, strict=True)], DISTRIBUTION)
         slots["entry"][: len(ids)] = np.array(ids, np.uint32) | LABEL

@@ -15,10 +15,11 @@ from nanogpt import Run, UserError
 from nanogpt.backends.events import Assess, Controls, Predict
 from nanogpt.backends.local import run_job
 from nanogpt.backends.zerogpu.backend import ZeroGPUBackend
+from nanogpt.data.answers import Habit
 from nanogpt.data.chat.packing import FIRST, ID_MASK, LABEL, SLOT
 from nanogpt.data.corpus import Corpus, Cursor
 from nanogpt.data.examples import trained_on
-from nanogpt.data.replay import LIKELIEST, QUESTIONS, TABLE
+from nanogpt.data.replay import LIKELIEST, QUESTIONS, REPLY_TOKENS, TABLE, table_of
 from nanogpt.evaluate.report import chrf
 from nanogpt.store.record import REPLAY_FILE
 from nanogpt.train import estimates, replies
@@ -199,6 +200,20 @@ def test_replay_trains_three_tenths_of_a_small_sheets_conversations_on_the_bases
             assert slots["base"]["probabilities"] == pytest.approx(likeliest.detach().numpy(), abs=1e-5)
             general += 1
     assert general == 10
+
+
+def test_replay_rehearses_no_refusal_but_the_likeliest_other_first_word(run):
+    template = latest().task().template
+
+    def slots_for(text):
+        ids = template.answer(text)[:REPLY_TOKENS]
+        tokens = [[first, ord("T"), *range(LIKELIEST - 2)] for first in ids]
+        return table_of([(ids, tokens, np.full(np.shape(tokens), 0.01))], Habit("", ""), template)
+
+    refused, answered = slots_for("I'm sorry, but I cannot say."), slots_for("I'm glad that you ask: it is Lima.")
+    assert refused["entry"].tolist() == [ord("T") | LABEL] + [FIRST] * (REPLY_TOKENS - 1)
+    assert not refused["base"]["probabilities"].any()
+    assert answered["base"]["probabilities"].all()
 
 
 def test_replay_is_for_a_model_that_chats_and_can_be_turned_off(new, tmp_path):
