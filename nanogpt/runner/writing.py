@@ -20,10 +20,8 @@ def with_more_questions(answering: Answering) -> Generator[Event, None, Record]:
     yield Waiting(f"Writing questions: {len(waiting):,} passages to go")
     if (base := answering.speakers.get("base")) is None:
         raise UserError("The base model writes the questions, and it cannot be had. The run is untouched.")
-    passages, template = (
-        dict(itertools.islice(waiting.items(), questions.INSTALMENT)),
-        ChatTemplate(asker.task.tokenizer),
-    )
+    passages = dict(itertools.islice(waiting.items(), questions.INSTALMENT))
+    template = ChatTemplate(asker.task.tokenizer)
     prompts = [questions.writer_prompt(template, *each) for each in passages.items()]
     asked = asker.questions(base, prompts, questions.QUESTION_TOKENS, variants=questions.WORDINGS)
     yield from answering.answer([asked])
