@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from nanogpt.data.readers.records import Conversation, Piece
 from nanogpt.errors import UserError
 
-ROWS_PER_PASSAGE, MOST_PASSAGES = 12, 4000  # the second is about 150 pages, whose rows are all held in memory
-SHORTEST, LONGEST = 30, 320  # characters
+ROWS_PER_PASSAGE, MOST_PASSAGES = 16, 4000  # the second is about 150 pages, whose rows are all held in memory
+SHORTEST, LONGEST = 30, 240  # characters
 FULL_LINE = 0.7  # of a paragraph's longest. A shorter line was ended on purpose, and not by the page's edge.
 
 _ITEM = re.compile(r"\s*([-*•#|]|\d+[.)]\s)")
