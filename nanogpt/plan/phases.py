@@ -8,15 +8,12 @@ from nanogpt import units
 from nanogpt.config.settings import LENGTHS, MAX_STEPS, Objective, Settings
 from nanogpt.errors import UserError
 from nanogpt.plan.estimate import Cost, Machine, total_steps
-from nanogpt.plan.plan import DPO_RATE, EXAMPLES, MEMORISING, MIN_STEPS, REPLAY_SHARE, epochs_to_learn
+from nanogpt.plan.plan import DPO_RATE, MEMORISING, MIN_STEPS, REPLAY_SHARE, lora_lr
 from nanogpt.store.phase import Phase, Rate
 from nanogpt.store.record import Record
 from nanogpt.train import estimates
 
 MORE_FLOOR = 0.3  # of a later phase's peak. Averaging its weights does the rest, and leaves the next more to gain.
-# When rows are added, the old ones get this many passes, or else this many examples if that is more. In a small sheet a
-# corrected answer spills into the rows like it, unless those are read as often.
-REVISING_EPOCHS, REVISING_EXAMPLES = 4, 400
 
 
 def first_phase(settings: Settings, steps: int, data_tokens: int, *, is_unmetered: bool = False) -> Phase:
@@ -117,15 +114,6 @@ def with_more(record: Record, more: More, machine: Machine) -> Record:
     return longer
 
 
-def passes_for_new_rows(old: int, new: int, objective: Objective) -> tuple[float, int]:
-    """The epochs over all rows, and the copies of each new one, which is read as often as in a run of its own."""
-    if objective != "sft":
-        return epochs_to_learn(old + new, objective=objective), 1
-    wanted = max(REVISING_EPOCHS, REVISING_EXAMPLES // max(1, old))
-    epochs = min(wanted, epochs_to_learn(new), REVISING_EPOCHS * EXAMPLES / max(1, old))
-    return epochs, math.ceil(epochs_to_learn(new) / epochs)
-
-
 def with_objective(record: Record, objective: Objective) -> Record:
     """Between DPO and the others, the rates and the size of a step change, and no file to validate on suits both."""
     s, is_dpo = record.settings, objective == "dpo"
@@ -137,8 +125,11 @@ def with_objective(record: Record, objective: Objective) -> Record:
             s = s.changed(replay=REPLAY_SHARE)  # it began with pairs, and so without
         asked = {key: value for key, value in record.asked.items() if key != "val_data"}
         record = record.with_data(validation=None).replace(asked=asked, execution=None, pace=None)
-    train = record.data.train.model_copy(update={"objective": objective})
-    return record.with_data(train=train).replace(settings=s.changed(objective=objective))
+    s, train = s.changed(objective=objective), record.data.train.model_copy(update={"objective": objective})
+    if objective == "documents" and s.lora_rank and "lr" not in record.asked:
+        s = s.changed(lr=lora_lr(s))
+    offset = record.tokens - record.step * s.tokens_per_step
+    return record.with_data(train=train).replace(settings=s, token_offset=offset)
 
 
 def with_new_rows(record: Record, epochs: float, *, has_other_loss: bool = False) -> Record:

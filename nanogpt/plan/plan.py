@@ -33,7 +33,10 @@ MAX_STEP_TOKENS = {"cpu": 2048, "gpu": 8192}  # for examples
 # A fact needs a dozen passes or more, and a habit about 3,000 examples. A small sheet may be either.
 FEWEST_EPOCHS, MOST_EPOCHS, EXAMPLES = 3, 16, 3000
 LABEL_EXAMPLES = 800  # labels are learnt sooner
-DOCUMENT_EPOCHS = 2  # each has a passage a dozen times
+# When rows are added, the old ones get this many passes, or else this many examples if that is more. In a small sheet a
+# corrected answer spills into the rows like it, unless those are read as often.
+REVISING_EPOCHS, REVISING_EXAMPLES = 4, 400
+DOCUMENT_EPOCHS, DOCUMENT_STEP_TOKENS = 2, 1024  # in larger steps it misquotes names and numbers, on any device
 PAIRS = 2000  # DPO soon overfits, so it reads pairs again only if there are fewer
 DPO_RATE = 0.02  # times the rates for learning answers. At a tenth, a small model lost half of its general answers.
 REPLAY_SHARE, SMALL_SHEET_REPLAY_SHARE = 0.2, 0.3  # a small sheet is read so often that it wipes out more
@@ -122,7 +125,7 @@ def _replay(s: Settings, base: "Pretrained | None", data: Survey | None) -> Deci
         raise UserError("Replay is for conversations, on a model that chats already.", Remedy("Leave out $replay."))
     if not (can_replay and data) or s.objective == "dpo" or data.bar_to_replay:
         return {}
-    return {"replay": SMALL_SHEET_REPLAY_SHARE if data.is_small_sheet else REPLAY_SHARE}
+    return {"replay": SMALL_SHEET_REPLAY_SHARE if data.is_small_sheet or s.objective == "documents" else REPLAY_SHARE}
 
 
 def _layout(s: Settings, base: "Pretrained | None", measure: Measure) -> Decided:
@@ -148,6 +151,16 @@ def epochs_to_learn(examples: int, has_labels: bool = False, objective: Objectiv
     if objective == "dpo":
         return min(FEWEST_EPOCHS, max(1, PAIRS // examples))
     return min(MOST_EPOCHS, max(FEWEST_EPOCHS, (LABEL_EXAMPLES if has_labels else EXAMPLES) // examples))
+
+
+def passes_for_new_rows(old: int, new: int, objective: Objective, step_tokens: int) -> tuple[float, int]:
+    """The epochs over all rows, and the copies of each new one, which is read as often as in a run of its own."""
+    if objective != "sft":  # a run that began with a sheet may have larger steps, each of which teaches a passage less
+        copies = math.ceil(math.sqrt(step_tokens / DOCUMENT_STEP_TOKENS)) if objective == "documents" else 1
+        return epochs_to_learn(old + new, objective=objective), copies
+    wanted = max(REVISING_EPOCHS, REVISING_EXAMPLES // max(1, old))
+    epochs = min(wanted, epochs_to_learn(new), REVISING_EPOCHS * EXAMPLES / max(1, old))
+    return epochs, math.ceil(epochs_to_learn(new) / epochs)
 
 
 def _context_for(measure: Measure, kind: DeviceKind, limit: float) -> int:
@@ -196,8 +209,8 @@ class _Sizing:
 
     def batch_of_examples(self, s: Settings) -> Decided:
         """The largest that leaves enough steps."""
-        fitting = MAX_STEP_TOKENS[self.machine.kind] // s.context // s.sides
-        most = min(FEWEST_EPOCHS * self._rows(s) // MIN_STEPS, fitting)
+        tokens = DOCUMENT_STEP_TOKENS if s.objective == "documents" else MAX_STEP_TOKENS[self.machine.kind]
+        most = min(FEWEST_EPOCHS * self._rows(s) // MIN_STEPS, tokens // s.context // s.sides)
         return {"batch_size": self._batch_within(s, most)}
 
     def epochs_of_examples(self, s: Settings, epochs: int) -> Decided:
@@ -244,12 +257,18 @@ def rates(s: Settings, *, is_gentle: bool = False) -> Decided:
     return {key: DPO_RATE * rate for key, rate in _usual_rates(s, is_gentle=False).items()}
 
 
+def lora_lr(s: Settings, *, is_gentle: bool = False) -> float:
+    """A step moves a narrow model less, and passages must be learnt word for word."""
+    if s.objective == "documents":
+        return 2 * LORA_LR if s.width <= 1024 else LORA_LR
+    return SMALL_SHEET_LORA_LR if is_gentle else LORA_LR
+
+
 def _usual_rates(s: Settings, *, is_gentle: bool) -> Decided:
     """Where one rate serves every weight, that is the user's or the preset's `lr`, if there is one."""
     is_gpt2_like, has_lr = spec_for(s).uses_transformers, "lr" in s.model_fields_set
     if s.lora_rank or (s.optimizer == "adamw" and (s.init_from or is_gpt2_like)):
-        lora_lr = SMALL_SHEET_LORA_LR if is_gentle else LORA_LR
-        lr = s.lr if has_lr else lora_lr if s.lora_rank else 1e-4 if s.init_from else 3e-4
+        lr = s.lr if has_lr else lora_lr(s, is_gentle=is_gentle) if s.lora_rank else 1e-4 if s.init_from else 3e-4
         return {"lr": lr, "embedding_lr": lr, "head_lr": lr}
     width_scale = s.width / 128
     batch_scale = min(2, max(1, s.tokens_per_step / 2048) ** 0.5)  # measured up to four times the batch

@@ -17,7 +17,8 @@ from nanogpt.data.split import MOST_ROWS, ChatStats, DatasetStats, validation_te
 from nanogpt.data.stream import Span
 from nanogpt.data.tasks.chat import TEST_SHARE, Chat
 from nanogpt.errors import Notify, Problem, Remedy, UserError
-from nanogpt.plan.phases import passes_for_new_rows, with_new_rows, with_objective
+from nanogpt.plan.phases import with_new_rows, with_objective
+from nanogpt.plan.plan import passes_for_new_rows
 from nanogpt.store import corrections
 from nanogpt.store.checkpoint import Checkpoint
 from nanogpt.store.record import Record
@@ -60,8 +61,8 @@ def with_additions(run: RunFolder, current: Checkpoint, files: Sequence[Path], n
         replaced = set(map(question, replacements))
         return [messages for messages in rows if question(messages) not in replaced]
 
-    known, corrected = set(map(_identity, old + earlier * has_pairs)), corrections.unlearnt(run.folder, was)
-    corrected = [] if has_pairs else corrected
+    known = set(map(_identity, old + earlier * has_pairs))
+    corrected = [] if has_pairs else corrections.unlearnt(run.folder, was)
     new = [messages for messages in _distinct(given) if _identity(messages) not in known]
     for correction in corrected:
         new = [*without(new, [correction.messages]), correction.messages]
@@ -82,7 +83,7 @@ def with_additions(run: RunFolder, current: Checkpoint, files: Sequence[Path], n
         new, count = shuffled(new, settings.seed), min(MOST_ROWS, max(1, round(TEST_SHARE * len(new))))
         held_out, new = new[:count] + held_out, new[count:]
     kind = objective if has_pairs or questions.unwritten(new) else "sft"
-    epochs, repeats = passes_for_new_rows(len(kept), len(new), kind)
+    epochs, repeats = passes_for_new_rows(len(kept), len(new), kind, settings.tokens_per_step)
     rows = [row for part in (new, kept, new * (repeats - 1)) for row in shuffled(part, settings.seed)]
     record = with_rows(run, current, held_out, rows)
 

@@ -1,6 +1,5 @@
 """run.json: a checkpoint's state other than its tensors."""
 
-import itertools
 import math
 import operator
 import re
@@ -126,6 +125,7 @@ class Record(FrozenModel):
     held_seconds: Seconds = 0
     step_seconds: Seconds = 0
     peak_memory: Count = 0
+    token_offset: int = Field(0, gt=-(2**63), lt=2**63, exclude_if=operator.not_)  # for earlier steps of another size
 
     @property
     def phase(self) -> Phase:
@@ -176,10 +176,7 @@ class Record(FrozenModel):
 
     @property
     def tokens(self) -> int:
-        edges = [0, *(phase.start for phase in self.phases if phase.has_other_loss), self.step]
-        steps, s = [end - start for start, end in itertools.pairwise(edges)][::-1], self.settings
-        other_sides = 3 - s.sides  # the two losses take turns
-        return (s.sides * sum(steps[::2]) + other_sides * sum(steps[1::2])) * s.batch_size * s.context
+        return self.step * self.settings.tokens_per_step + self.token_offset
 
     @property
     def val_bits_per_byte(self) -> float | None:

@@ -12,6 +12,9 @@ from nanogpt import Run
 from nanogpt.api import planning
 from nanogpt.backends.zerogpu.backend import ZeroGPUBackend
 from nanogpt.data import questions
+from nanogpt.data.corpus import Corpus
+from nanogpt.data.readers.passages import ROWS_PER_PASSAGE
+from nanogpt.data.readers.records import conversations_in
 from nanogpt.train import estimates
 from tests.hub.test_privacy import MARK, marked
 from tests.models import TEMPLATE, llama, save_model
@@ -89,6 +92,24 @@ def test_an_assistant_for_a_sheet_is_given_a_document(new, tmp_path):
     trained(**new | {"objective": None, "data": str(sheet(tmp_path / "rows.csv", ROWS))})
     Run("run").train(add=new["data"], until_step=7, progress=False)
     assert own_rows() > {*ROWS, ("Cups?", CUPS)}
+
+
+def test_a_document_is_learnt_in_small_steps_on_a_gpu_too(new, tmp_path):
+    (tmp_path / "guide.txt").write_text(" ".join(f"The room number {n} has a view of the sea." for n in range(200)))
+    asked = {key: new[key] for key in ("init_from", "data", "objective")}
+    s = planning.plan(asked, ZeroGPUBackend(), print, (), is_chat=True).record.settings
+    assert (s.tokens_per_step, s.lr, s.replay) == (1024, 2e-3, 0.3)
+
+
+def test_a_document_after_a_sheet_gets_its_own_rate_and_makes_up_for_large_steps(new, tmp_path):
+    rows = {"objective": None, "data": str(sheet(tmp_path / "rows.csv", ROWS)), "context": 256, "batch_size": 16}
+    assert trained(**new | rows | {"steps": 1}).record.settings.lr == 5e-4
+    Run("run").train(add=new["data"], until_step=2, progress=False)
+    record = latest().record
+    answers = [
+        row[-1]["content"] for row in conversations_in(Corpus(record.data.train, Run("run").files.data).pieces())
+    ]
+    assert (record.settings.lr, answers.count(CUPS)) == (2e-3, 2 * ROWS_PER_PASSAGE)
 
 
 @pytest.mark.slow
