@@ -153,9 +153,14 @@ def test_a_dataset_on_the_hub_gets_its_drop_down_from_the_refusal(page, hub):
     assert latest("mine").record.settings.text_column == "back"
 
 
-@pytest.mark.parametrize(("name", "content"), [("bad.xlsx", "no workbook"), ("bad.jsonl", "{]"), ("a.txt", "Words.")])
+@pytest.mark.parametrize(("name", "content"), [("bad.xlsx", "no workbook"), ("bad.jsonl", "{]")])
 def test_a_file_that_gives_no_conversations_is_refused_at_once(page, upload, name, content):
     assert "note error" in Seen(page, assistant(files=[upload(name, content)])).learnt
+
+
+def test_plain_text_for_an_assistant_is_shown_as_a_document_to_ask_about(page, upload):
+    learnt = Seen(page, assistant(files=[upload("a.txt", "Words.")])).learnt
+    assert "It will write questions" in learnt and "<pre>Words.<" in learnt
 
 
 def test_a_table_of_conversations_beside_plain_text_is_refused(page, upload):
