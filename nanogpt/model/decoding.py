@@ -90,7 +90,7 @@ def likeliest(model: LanguageModel, prompts: Sequence[Ids], replies: Sequence[Id
         pairs = [*zip(prompts, replies, strict=True)][start : start + _ROWS_OF_LOGITS]
         tokens = pad_sequence([torch.tensor(prompt + reply) for prompt, reply in pairs], batch_first=True)
         is_reply = pad_sequence([torch.tensor([False] * len(a) + [True] * len(b)) for a, b in pairs], batch_first=True)
-        found.append(model.logits_at(tokens[:, :-1].to(device), is_reply[:, 1:].to(device)).softmax(dim=1).topk(k))
+        found.append(model.logits_at(tokens[:, :-1].to(device), is_reply[:, 1:]).softmax(dim=1).topk(k))
     return torch.cat([each.values for each in found]).cpu(), torch.cat([each.indices for each in found]).cpu()
 
 

@@ -99,7 +99,7 @@ class LanguageModel(nn.Module, ABC):
 
     @abstractmethod
     def logits_at(self, tokens: Tensor, mask: Tensor) -> Tensor:
-        """Logits (count, vocabulary) after those of `tokens` (batch, time) that `mask` picks."""
+        """Logits (count, vocabulary) after those of `tokens` (batch, time) that `mask` picks. It may be on the host."""
 
     @abstractmethod
     def compile_training(self, compiler: Compiler) -> None:
