@@ -75,10 +75,10 @@ def log_probabilities(model: LanguageModel, sequences: Sequence[tuple[Ids, np.nd
     device, found = next(model.parameters()).device, []
     for start in range(0, len(sequences), _ROWS_OF_LOGITS):
         columns = zip(*sequences[start : start + _ROWS_OF_LOGITS], strict=True)
-        ids, is_label = (pad_sequence([*map(torch.tensor, x)], batch_first=True).to(device) for x in columns)
-        mask = is_label[:, 1:]
+        ids, is_label = (pad_sequence([*map(torch.tensor, x)], batch_first=True) for x in columns)
+        ids, mask = ids.to(device), is_label[:, 1:]
         losses = F.cross_entropy(model.logits_at(ids[:, :-1], mask), ids[:, 1:][mask], reduction="none")
-        found += (-losses.new_zeros(mask.shape).masked_scatter(mask, losses).sum(dim=1)).tolist()
+        found += (-losses.new_zeros(mask.shape).masked_scatter(mask.to(device), losses).sum(dim=1)).tolist()
     return found
 
 

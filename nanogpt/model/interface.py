@@ -99,7 +99,10 @@ class LanguageModel(nn.Module, ABC):
 
     @abstractmethod
     def logits_at(self, tokens: Tensor, mask: Tensor) -> Tensor:
-        """Logits (count, vocabulary) after those of `tokens` (batch, time) that `mask` picks. It may be on the host."""
+        """Logits (count, vocabulary) after those of `tokens` (batch, time) that `mask` picks.
+
+        With the mask on the host, the count is known without waiting for the device.
+        """
 
     @abstractmethod
     def compile_training(self, compiler: Compiler) -> None:
