@@ -47,11 +47,7 @@ class Draft:
     survey: Survey
     measure: Measure
     pretrained: Pretrained | None
-
-    @property
-    def preview(self) -> list[Segment]:
-        """Of its data. Plain text is one segment, which is trained on."""
-        return self.survey.preview(self.measure)
+    preview: list[Segment]  # of its data, whose files a plan does not keep. Plain text is one segment.
 
 
 def plan_without_data(
@@ -121,7 +117,7 @@ def draft(
             unwritten=measure.passages,
         ),
     )
-    return Draft(record, planned.estimate, survey, measure, pretrained)
+    return Draft(record, planned.estimate, survey, measure, pretrained, survey.preview(measure))
 
 
 def with_weights_checked(new: Draft, notify: Notify) -> Draft:

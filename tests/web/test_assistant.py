@@ -161,6 +161,8 @@ def test_from_a_pdf_to_its_report_its_questions_and_an_answer(browser, launch, h
     expect(page.locator("#learnt")).to_contain_text("It will write questions")
     page.get_by_text("Other settings").click()
     page.get_by_label("KEY=VALUE").fill("compile=false\nlr=0.01\nsteps=100\nbatch_size=2\nreplay=0\ndtype=fp32")
+    button(page, "Show the plan").click()
+    expect(page.locator("#plan mark")).to_have_text("Dogs must be kept on a short lead.")
     button(page, "Create the run").click()
     expect(page.locator("h2.run")).to_contain_text("guide")
     assert not space.scheduler.grants
