@@ -27,7 +27,7 @@ from nanogpt.web import page  # noqa: F401  # the rest of the app must not call 
 
 STEPS = 3  # in a chunk
 folder, settings = Path(sys.argv[1]), json.loads(sys.argv[2])
-if settings.get("init_from", "").endswith(("4B", "8B")):  # minutes of a CPU, to find out nothing about zeros
+if settings.get("init_from", "").endswith(("1.7B", "4B", "8B")):  # a sparse file of zeros, standing for a chat model
     probes.check_causal = probes.check_packing = probes.last_token_probability = lambda *_: 1
 
 
