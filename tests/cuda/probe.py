@@ -42,7 +42,7 @@ class Operations(TorchDispatchMode):
             named = zip(kernel.triton_meta["signature"], arguments, strict=False)
             size = sum(_size(x) * (2 if name.startswith("in_out") else 1) for name, x in named)
             name = kernel.inductor_meta["kernel_name"]
-            flops = _template_flops(*arguments[:2]) if name.startswith("triton_tem") else 0
+            flops = _matmul_flops(*arguments[:2]) if name.startswith("triton_tem") else 0
             self.seen.append(Operation(name, size, flops))
             return run(kernel, *arguments, **options)
 
@@ -56,6 +56,15 @@ class Operations(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result, name = function(*args, **(kwargs or {})), str(function)
+        if name == "inductor._mm_plus_mm.default":  # cuBLAS adds the second product to the first
+            a, b, c, d, out = args
+            self.seen.append(Operation(name, _size(a) + _size(b) + _size(out), _matmul_flops(a, b)))
+            self.seen.append(Operation(name, _size(c) + _size(d) + 2 * _size(out), _matmul_flops(c, d)))
+        if name == "nanogpt.append_h.default":
+            both, a = args
+            self.seen.append(Operation(name, _size(both) + _size(a), 2 * len(both) * a.numel()))
+        if name == "aten.addmm.out" and args[0].dim() == 2:  # the addend is first copied to the result
+            self.seen.append(Operation(name, 2 * _size(result)))
         if function.namespace != "aten" or function.is_view or any(word in name for word in _NO_KERNEL):
             return result
         options = {key: value for key, value in (kwargs or {}).items() if key != "out"}
@@ -73,8 +82,8 @@ def host_syncs():
     return ctypes.c_long.in_dll(ctypes.CDLL(None), "host_syncs").value  # counted by driver.c
 
 
-def _template_flops(a, b):
-    """Of a Triton matmul. The inner dimension is the last of `a`, however the rest is shaped."""
+def _matmul_flops(a, b):
+    """The inner dimension is the last of `a`, however the rest is shaped."""
     return 2 * a.numel() * b.numel() // a.size(-1)
 
 
