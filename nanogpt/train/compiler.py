@@ -58,10 +58,12 @@ extern "C" void kernel(float* x) { at::vec::Vectorized<float>(0).store(x); }"""
 
 def compiler(device: torch.device, mode: CompileMode = "default") -> Compiler:
     import torch._dynamo.config
+    import torch._functorch.config
     import torch._inductor.config
 
     torch.use_deterministic_algorithms(torch.are_deterministic_algorithms_enabled())  # now the compiler too
     torch._dynamo.config.recompile_limit = 256  # one page may train runs of many shapes
+    torch._functorch.config.autograd_cache_allow_custom_autograd_functions = True  # or each chunk traces them anew
     is_daemon = multiprocessing.current_process().daemon  # such as a ZeroGPU worker, which may start no children
     most = 1 if is_daemon else container.cores()
     torch._inductor.config.compile_threads = min(most, torch._inductor.config.compile_threads or most)
@@ -81,6 +83,7 @@ def _options(device: torch.device, mode: CompileMode) -> dict[str, Any]:
         # Autotuning costs GPU time. It stays on for reductions, whose candidates differ severalfold in speed.
         "triton.autotune_pointwise": False,
         "shape_padding": False,
+        "triton.descriptive_names": False,  # a kernel with a name of over 150 letters is built again in every chunk
     }
 
 
