@@ -156,7 +156,8 @@ def _causal_mask(is_real: Tensor, new: int) -> Tensor:
 def _with_any_length(compiled: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """The number of a tree's nodes changes from step to step, and one compiled block must serve them all."""
     if tree := kwargs.get("tree"):
-        torch._dynamo.mark_dynamic(tree.places, 0)
+        for index in (tree.places, *tree.repeats):
+            torch._dynamo.mark_dynamic(index, 0)
         for x in tree_leaves((args, kwargs | {"tree": None})):
             if isinstance(x, Tensor) and x.shape[:2] == (1, len(tree.places)):
                 torch._dynamo.mark_dynamic(x, 1)

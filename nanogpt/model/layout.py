@@ -8,6 +8,7 @@ Layouts are worked out on the host, so no step waits for the device.
 """
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,26 +21,66 @@ from nanogpt.data.chat.prefix_tree import PrefixTree, conversations, label_place
 from nanogpt.model.interface import packed_mask, sent
 
 MOST_PADDING = 0.25  # of a pass that has a row for each conversation
-ALIGNMENT = 8  # of the number of nodes, for a GPU's matmuls. A compiled block would also take a size of 1 as special.
 # Up to this many scores a head, plain matmuls beat a CPU's fused kernel, which does much of its work in fp32.
 FEW_SCORES = {torch.float32: 2**14, torch.bfloat16: 2**17}
+
+
+class Repeats(NamedTuple):
+    """Where nodes occur again. Each that does has a slot, for the sum of its gradients there. Slot 0 stays empty."""
+
+    places: Tensor  # (repeats,)
+    slots: Tensor  # (repeats,)
+    slots_of_nodes: Tensor  # (nodes,)
 
 
 class InRows(NamedTuple):
     """Attention lays the nodes out as the packed rows again. That is one kernel, of a shape that never changes."""
 
-    places: Tensor  # (nodes,)
-    nodes: Tensor  # (batch, time)
+    places: Tensor  # (nodes,), where each first occurs
+    nodes: Tensor  # (batch × time,)
+    is_unused: Tensor  # (batch × time, 1, 1): no node first occurs there
+    repeats: Repeats
     mask: Tensor
 
     def attend(self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
-        def in_rows(x: Tensor) -> Tensor:
-            gathered = x[0].transpose(0, 1).index_select(0, self.nodes.flatten())
-            return gathered.to(v.dtype).unflatten(0, self.nodes.shape).transpose(1, 2)
+        def in_rows(x: Tensor, *repeats: Tensor) -> Tensor:
+            gathered = _ToRows.apply(x.squeeze(0).transpose(0, 1).to(v.dtype), self.nodes, self.places, *repeats)
+            return gathered.unflatten(0, (len(self.mask), -1)).transpose(1, 2)
 
-        # A shared key's gradient is a sum over all the conversations, and 16 bits would lose most of its terms.
-        y, _ = sdpa(module, in_rows(q), in_rows(k.float()), in_rows(v.float()), self.mask, **options)
-        return y.flatten(0, 1).index_select(0, self.places)[None]
+        # A repeated query's output is unused, so it has no gradient.
+        y, _ = sdpa(module, in_rows(q), in_rows(k, *self.repeats), in_rows(v, *self.repeats), self.mask, **options)
+        return _FromRows.apply(y.flatten(0, 1), self.places, self.nodes, self.is_unused)[None]
+
+
+class _ToRows(torch.autograd.Function):
+    """Autograd would scatter a gather's gradient into zeros. Most nodes occur once, so here that is a gather too."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, nodes: Tensor, places: Tensor, *repeats: Tensor) -> Tensor:
+        ctx.save_for_backward(places, *repeats)
+        return x.index_select(0, nodes)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        places, *repeats = ctx.saved_tensors
+        d_x = grad.index_select(0, places)
+        if repeats:  # a shared key's gradient is a sum over the conversations, and 16 bits would lose most of its terms
+            again, slots, slots_of_nodes = repeats
+            terms = grad.index_select(0, again).float()
+            d_x += torch.zeros_like(terms).index_add_(0, slots, terms).to(grad.dtype).index_select(0, slots_of_nodes)
+        return d_x, None, None, *(None for _ in repeats)
+
+
+class _FromRows(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, places: Tensor, nodes: Tensor, is_unused: Tensor) -> Tensor:
+        ctx.save_for_backward(nodes, is_unused)
+        return y.index_select(0, places)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        nodes, is_unused = ctx.saved_tensors
+        return grad.index_select(0, nodes).masked_fill_(is_unused, 0), None, None, None
 
 
 class OneByOne(NamedTuple):
@@ -94,13 +135,22 @@ def as_tree(rows: np.ndarray, positions: Tensor, *, is_compiled: bool) -> Iterat
     tree, labelled, device = PrefixTree.of(rows), label_places(rows), positions.device
     if not len(labelled):
         return
-    attends: InRows | OneByOne
-    if device.type == "cpu" and not is_compiled:
-        places, attends = torch.from_numpy(tree.places), _one_by_one(tree)
-    else:
-        places = sent(np.pad(tree.places, (0, -len(tree.places) % ALIGNMENT)), device)
-        attends = InRows(places, sent(tree.nodes, device).view_as(positions), packed_mask(positions))
-    yield Pass(places[None], sent(labelled, device), sent(tree.nodes[labelled], device), attends)
+    attends = _one_by_one(tree) if device.type == "cpu" and not is_compiled else _in_rows(tree, positions)
+    yield Pass(sent(tree.places[None], device), sent(labelled, device), sent(tree.nodes[labelled], device), attends)
+
+
+def _in_rows(tree: PrefixTree, positions: Tensor) -> InRows:
+    is_unused, slots_of_nodes = np.ones(len(tree.nodes), bool), np.zeros_like(tree.places)
+    is_unused[tree.places] = False
+    computed = np.concatenate([np.arange(span.start, span.stop) for span in tree.conversations])
+    again = computed[is_unused[computed]]
+    shared = np.unique(tree.nodes[again])
+    slots_of_nodes[shared] = 1 + np.arange(len(shared))
+    # Two more entries, for a slot that no node reads, make room for slot 0. A compiler would also treat 0 or 1 apart.
+    repeats = np.r_[again, 0, 0], np.r_[slots_of_nodes[tree.nodes[again]], [len(again) + 1] * 2], slots_of_nodes
+    send = partial(sent, device=positions.device)
+    places, nodes, unused = map(send, (tree.places, tree.nodes, is_unused[:, None, None]))
+    return InRows(places, nodes, unused, Repeats(*map(send, repeats)), packed_mask(positions))
 
 
 def _one_by_one(tree: PrefixTree) -> OneByOne:
