@@ -49,7 +49,7 @@ class HFModel(LanguageModel):
         self.blocks = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
         _avoid_host_syncs(model)
         self.pads_anywhere = model.config._attn_implementation == _CAUSAL_SDPA  # a sliding window would count padding
-        self.run_block: dict[Any, Callable[..., Any]] = {type(block): type(block).forward for block in self.blocks}
+        self.compiled: dict[type, Callable[..., Any]] = {}  # by the class of a block
         self.is_compiled = self.recomputes = False
         self._may_compile = True  # this pass. Rows of ever new shapes would each be compiled anew.
         self.train()
@@ -109,7 +109,8 @@ class HFModel(LanguageModel):
 
     def compile_training(self, compiler: Compiler) -> None:
         # One compiled block serves every layer, so compile time does not grow with depth.
-        self.run_block = {kind: partial(_with_any_length, compiler(kind.forward)) for kind in self.run_block}
+        kinds: set[Any] = {type(getattr(block, "fused", block)) for block in self.blocks}
+        self.compiled = {kind: partial(_with_any_length, compiler(kind.forward)) for kind in kinds}
         self.train_loss, self.is_compiled = compiler(_loss), True
         self._route_blocks()
 
@@ -121,9 +122,11 @@ class HFModel(LanguageModel):
         for block in self.blocks:
             block.forward = partial(self._block_forward, block)
 
-    def _block_forward(self, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        run = self.run_block[type(block)] if block.training and self._may_compile else type(block).forward
-        if self.recomputes and block.training:
+    def _block_forward(self, block: Any, *args: Any, **kwargs: Any) -> Any:
+        run = type(block).forward
+        if self.training and self._may_compile:
+            run = self.compiled.get(type(block), run)
+        if self.recomputes and self.training:
             return checkpoint(partial(run, block, **kwargs), *args, use_reentrant=False)
         return run(block, *args, **kwargs)
 

@@ -18,6 +18,7 @@ from transformers.pytorch_utils import Conv1D
 from nanogpt.errors import UserError
 from nanogpt.model import hf
 from nanogpt.model.adapter import read_adapter
+from nanogpt.model.fused import BLOCKS, RANKS, FusedBlock
 from nanogpt.model.interface import Compiler
 from nanogpt.model.spec import ADAPTER_WEIGHTS, Config
 
@@ -78,6 +79,20 @@ class LoraModel(hf.HFModel):
                 layer.__class__ = _Linear  # with a function of its own, each layer would be compiled apart
             elif type(layer).__name__ in _PLAIN_NORMS:
                 layer.__class__ = _RMSNorm
+
+    def lay_out_for_training(self) -> None:
+        layers = [x for block in self.blocks for name, x in block.named_modules() if name.endswith("_proj")]
+        is_known = self.pads_anywhere and all(type(block).__name__ in BLOCKS for block in self.blocks)
+        if is_known and all(isinstance(x, _Linear) and x.bias is None and x.r["default"] in RANKS for x in layers):
+            for block in self.blocks:
+                block.fused = FusedBlock(block)  # type: ignore[assignment]
+            self._route_blocks()
+
+    def _block_forward(self, block: Any, *args: Any, **kwargs: Any) -> Any:
+        if hasattr(block, "fused") and not (kwargs["use_cache"] or block.mlp.up_proj.disable_adapters):
+            block = block.fused
+            block.refresh()
+        return super()._block_forward(block, *args, **kwargs)
 
     def compile_training(self, compiler: Compiler) -> None:
         self.hf.enable_input_require_grads()  # or the first block, whose input needs no gradient, compiles apart

@@ -20,8 +20,8 @@ BATCH_REPLIES = {"cpu": 64, "gpu": 256}  # at most
 _SPARE_SECONDS = 1.0  # for a chunk's reply, and for the scheduler's rounding of a booking
 _EAGER_LAYER_SECONDS = 0.001  # for Python to launch one layer's kernels
 # Likewise for a layer of `transformers` in training, forward and backward. `make test-cuda` measures them.
-_HOST_LAYER_SECONDS = {True: 0.002, False: 0.004}  # by whether it is compiled
-_EAGER_TRAFFIC, _ADAPTER_TRAFFIC = 2, 1.7  # times that of a compiled layer of `transformers` that is trained whole
+_HOST_LAYER_SECONDS = {True: 0.0016, False: 0.003}  # by whether it is compiled
+_EAGER_TRAFFIC, _ADAPTER_TRAFFIC = 2.6, 0.9  # times that of a compiled layer of `transformers` that is trained whole
 _REFERENCE_SHARE = 0.5  # of a step: DPO's extra forward pass, in the first epoch
 _CPU_BYTES_PER_SECOND = 1e10
 _CPU_ACTIVATION_BYTES = 2**29

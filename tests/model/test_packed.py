@@ -65,7 +65,7 @@ def batch_of(conversations):
         *((name, "eager") for name in ("ours", "ngram", *FAMILIES)),
         *((name, how) for name in ("qwen3", "gpt2") for how in ("as on a GPU", "as if long")),
         *((name, "recomputed") for name in ("ours", "qwen3", "gpt2", "qwen3.5", "gemma4")),
-        pytest.param("llama", "compiled", marks=pytest.mark.slow),
+        pytest.param("llama", "compiled", marks=pytest.mark.full),
     ],
 )
 def test_a_packed_batch_gives_the_loss_and_gradients_of_its_conversations_one_at_a_time(name, how, monkeypatch):
