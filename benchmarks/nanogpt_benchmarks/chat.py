@@ -161,7 +161,7 @@ def _speeds(task: Task, rounds: int, say: Notify) -> dict[str, Any]:
         process.start()
         stack.callback(process.kill)
         theirs.close()
-        for seconds in (0, 0, 0, ROUND_SECONDS):  # a compiler needs to see more than one shape
+        for seconds in (0, ROUND_SECONDS):  # a compiler needs to see more than one shape
             if name in pipes:
                 take_turn(name, seconds)
 
@@ -187,19 +187,23 @@ def _speeds(task: Task, rounds: int, say: Notify) -> dict[str, Any]:
 
 
 def _train_in_turns(task: Task, trl_options: dict[str, Any] | None, pipe: Connection) -> None:
-    """Train until killed. Each turn receives its seconds, takes at least one step, and sends its speed."""
+    """Train until killed. Each turn receives its seconds, times at least one step, and sends its speed.
+
+    A turn's first step is not timed. It takes back the memory that was given up for the others' turns.
+    """
     hide_library_warnings()
-    seconds, tokens, began = pipe.recv(), 0, time.perf_counter()
+    seconds, tokens, began = pipe.recv(), 0, 0.0
 
     def on_step(real_tokens: int) -> None:
         nonlocal tokens, began, seconds
         hardware.synchronize(task.device)
         tokens += real_tokens
-        if (elapsed := time.perf_counter() - began) >= seconds:
-            hardware.give_back_freed_memory()  # for the others
-            pipe.send(tokens / elapsed)
-            seconds = pipe.recv()
+        if not began:
             tokens, began = 0, time.perf_counter()
+        elif (elapsed := time.perf_counter() - began) >= seconds:
+            hardware.give_back_freed_memory()
+            pipe.send(tokens / elapsed)
+            seconds, began = pipe.recv(), 0.0
 
     settings = task.start.record.settings
     if trl_options is not None:
