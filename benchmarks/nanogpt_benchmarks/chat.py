@@ -135,7 +135,8 @@ def _task(overrides: Overrides, run: RunFolder, say: Notify) -> Task:
 def _speeds(task: Task, rounds: int, say: Notify) -> dict[str, Any]:
     """Each way of training has a process, and they take turns. A ratio is the median of the rounds' ratios.
 
-    TRL's fastest way in a first turn is also tried compiled, unless compiling is turned off.
+    Unless compiling is turned off, TRL's fastest way in a first turn is also tried compiled. So is packing, whose
+    shapes vary least.
     """
     context, settings = multiprocessing.get_context("spawn"), task.start.record.settings
     ways = trl_baseline.ways_to_batch(settings)
@@ -170,7 +171,8 @@ def _speeds(task: Task, rounds: int, say: Notify) -> dict[str, Any]:
             start(name, options)
         if settings.compile is not False and (alive := ways.keys() & pipes.keys()):
             best = max(alive, key=lambda name: speeds[name][-1])
-            start(f"{best}, compiled", ways[best] | {"torch_compile": True})
+            for name in sorted(alive & {best, "packed"}):
+                start(f"{name}, compiled", ways[name] | {"torch_compile": True})
         speeds.clear()
         for _, name in itertools.product(range(rounds), list(pipes)):
             if name in pipes:
