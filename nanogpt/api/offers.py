@@ -34,7 +34,7 @@ class Offer(NamedTuple):
     def facts(self, kind: DeviceKind) -> tuple[str, str, str]:
         """What it is good for, the time to train it, and the free memory that it needs in Ollama."""
         memory = math.ceil((_Q8_BYTES * self.parameters + _OLLAMA_BYTES) / 1e9)
-        return self.good_for, units.duration(round(self.seconds(kind), -1)), f"{memory} GB"
+        return self.good_for, units.duration(max(10, round(self.seconds(kind), -1))), f"{memory} GB"
 
 
 OFFERS = {
