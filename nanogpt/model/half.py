@@ -39,7 +39,7 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     if weight.dtype == input.dtype:
         return F.linear(input, weight, bias)
     if input.numel() == input.size(-1):  # one token takes as long as reading the weights, and every CPU has its kernel
-        y = F.linear(input.to(weight.dtype), weight).float()
+        y = torch.mv(weight, input.flatten().to(weight.dtype)).float().view(*input.shape[:-1], -1)
     else:
         y = torch.cat([F.linear(input, rows.float()) for rows in weight.split(_TILE // weight.size(1))], dim=-1)
     return y if bias is None else y + bias
