@@ -173,6 +173,8 @@ def test_from_a_pdf_to_its_report_its_questions_and_an_answer(browser, launch, h
     go_to(page, "Improve")
     page.get_by_text("Its questions about your documents").click()
     expect(page.locator("#questions tr", has_text="Cups?")).to_contain_text("<b>one</b> pound.guide.pdf, paragraph 2")
+    answer = page.locator("#questions td", has_text="Cups of tea cost").last.bounding_box()
+    assert answer["x"] + answer["width"] <= PHONE["viewport"]["width"]
     with page.expect_download() as saved:
         button(page, "Download the table").click()
     assert "Cups?" in saved.value.path().read_text(encoding="utf-8")
