@@ -100,7 +100,7 @@ def test_replies_are_timed_beside_generate_which_writes_the_same_text(pairs, tmp
     assert "generate, 16 at a time" in "\n".join(lines(results))
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_way_to_batch_that_dies_is_left_out_with_a_notice(pairs, tmp_path, monkeypatch):
     monkeypatch.setattr(trl_baseline, "ways_to_batch", lambda settings: {"unknown to TRL": {"no_such_option": 1}})
     monkeypatch.setattr(chat, "ROUND_SECONDS", 0.1)

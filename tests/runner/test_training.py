@@ -100,7 +100,7 @@ def test_the_slider_takes_effect_at_the_next_chunk():
     assert steps == [2, 6, 14, 20]
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_chunk_after_chunk_leaves_memory_files_and_disk_flat(home, hub, token, monkeypatch):
     """A leak shows in every stretch of 20 chunks. The median leaves out a table or an arena that grows once."""
     monkeypatch.setattr("nanogpt.store.run.LOG_BYTES", 1000)

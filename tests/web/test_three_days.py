@@ -10,7 +10,7 @@ from tests.tasks import add_tasks
 from tests.web.patience import LIMITS, SECONDS, wait_until
 from tests.web.tabs import button, create_run, expect_state, go_to, open_tab, set_slider
 
-pytestmark = [pytest.mark.slow, pytest.mark.browser]
+pytestmark = [pytest.mark.full, pytest.mark.browser]
 REPO = "owner/nanogpt-mine"
 
 
