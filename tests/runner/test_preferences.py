@@ -92,7 +92,7 @@ def test_pairs_follow_a_fine_tune_and_its_rows_wait_through_a_wiped_disk(new, pa
     first = trained(**new | data, val_data=str(sheet(tmp_path / f"{MARK}.csv", secret[:2])), steps=6).record
     Run("run").train(add=pairs, until_step=9, progress=False)
     assert rows()[6]["loss"] == pytest.approx(math.log(2), abs=1e-6)
-    assert latest().record.settings.lr == pytest.approx(first.settings.lr / 50)
+    assert latest().record.settings.lr == pytest.approx(first.settings.lr / 100)
     assert latest().record.tokens == (6 + 2 * 3) * first.settings.tokens_per_step
     with pytest.raises(UserError, match="to its end"):
         Run("run").train(add=sheet(tmp_path / "more.csv", [("New?", "pay")]))
