@@ -54,7 +54,8 @@ BASES = {  # the shapes of SmolLM2 and Qwen3
     "4B": _QWEN3 | {"hidden_size": 2560, "intermediate_size": 9728},
     "8B": _QWEN3 | {"hidden_size": 4096, "intermediate_size": 12288, "tie_word_embeddings": False},
 }
-MOST = {"small": (40e9, 0.065), "ngram": (43e9, 1.15 * 0.0635), "LoRA on 1.7B": (150e9, 0.42)}  # bytes and modelled seconds a step
+# Bytes and modelled seconds a step.
+MOST = {"small": (40e9, 0.065), "ngram": (43e9, 1.15 * 0.0635), "LoRA on 1.7B": (150e9, 0.42)}
 HEAVIEST_SHOWN = 8
 
 
