@@ -14,7 +14,7 @@ def choose(record: Record, device: hardware.Device, processes: int) -> Execution
         return old.model_copy(update={"compile": old.compile or old.compile_failed, "compile_failed": False})
     repays = estimates.run_repays_compiling(record, device.kind) and device.backend != "MPS"
     if device.kind == "cpu" and record.task.is_packed and spec_for(settings).uses_transformers:
-        repays = False  # only an eager step can attend one conversation at a time, which saves more
+        repays = False  # only an eager step can attend in blocks, which saves more
     compiles = repays if settings.compile is None else settings.compile
     return best_for(settings, record.parameters, device, processes, compile=compiles)
 

@@ -11,7 +11,7 @@ from nanogpt.data.chat.packing import IGNORED, pack
 from nanogpt.data.chat.prefix_tree import PrefixTree
 from nanogpt.data.chat.template import Rendered
 from nanogpt.errors import UserError
-from nanogpt.model import hf, layout, probes
+from nanogpt.model import hf, probes, tree_attention
 from nanogpt.model.interface import Batch
 from nanogpt.train.compiler import compiler
 from tests.model import test_ngram
@@ -71,7 +71,7 @@ def batch_of(conversations):
 def test_a_packed_batch_gives_the_loss_and_gradients_of_its_conversations_one_at_a_time(name, how, monkeypatch):
     model, reference = model_and_reference(name)
     if how == "as if long":
-        monkeypatch.setattr(layout, "FEW_SCORES", {torch.float32: 0})
+        monkeypatch.setattr(tree_attention, "SHORT", 0)
     if how in ("compiled", "as on a GPU"):
         model.compile_training(compiler(torch.device("cpu")) if how == "compiled" else lambda function: function)
     if how == "recomputed":
@@ -100,7 +100,7 @@ def test_in_bf16_plain_matmuls_are_about_as_exact_as_fused_attention(monkeypatch
         return torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
 
     exact, plain = gradients(is_half=False), gradients(is_half=True)
-    monkeypatch.setattr(layout, "FEW_SCORES", {torch.float32: 0})
+    monkeypatch.setattr(tree_attention, "SHORT", 0)
     fused = gradients(is_half=True)
     assert not torch.equal(plain, fused)
     assert (plain - exact).norm() < 1.5 * (fused - exact).norm()
