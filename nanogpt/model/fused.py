@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from nanogpt.model import layout
+from nanogpt.model.pointwise import rope
 
 BLOCKS = ("LlamaDecoderLayer", "MistralDecoderLayer", "Qwen3DecoderLayer")
 RANKS = (8, 16, 32)  # others would misalign a GPU's matmuls, or put too many zeros into them
@@ -43,19 +44,12 @@ class FusedBlock:
         q, k, v = (y.view(*rows, -1, attention.head_dim) for y in qkv.split(self.qkv.widths, dim=1))
         if hasattr(attention, "q_norm"):
             q, k = attention.q_norm(q), attention.k_norm(k)
-        q, k, v = (y.transpose(1, 2) for y in (*_rotated(q, k, *position_embeddings), v))
+        q, k, v = (y.transpose(1, 2) for y in (*rope(q, k, *position_embeddings), v))
         dropout = attention.attention_dropout if block.training else 0.0
         y = layout.attention(attention, q, k, v, None, tree, scaling=attention.scaling, dropout=dropout)[0]
         x = x + self.out(y.reshape(len(x), -1))[0]
         gate, up = self.gate_up(block.post_attention_layernorm(x))
         return (x + self.down(block.mlp.act_fn(gate) * up)).unflatten(0, rows)
-
-
-def _rotated(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> list[Tensor]:
-    """RoPE. With its signs put on the small table of sines, it takes fewer passes over `q` and `k`."""
-    half = cos.size(2) // 2
-    cos, sin = cos[:, :, None], torch.cat((-sin[..., :half], sin[..., half:]), dim=2)[:, :, None]
-    return [torch.addcmul(x * cos, x.roll(half, dims=3), sin) for x in (q, k)]
 
 
 class _Widening:

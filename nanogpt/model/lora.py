@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, cast
 
@@ -20,6 +20,7 @@ from nanogpt.model import hf
 from nanogpt.model.adapter import read_adapter
 from nanogpt.model.fused import BLOCKS, RANKS, FusedBlock
 from nanogpt.model.interface import Compiler
+from nanogpt.model.pointwise import rms_norm
 from nanogpt.model.spec import ADAPTER_WEIGHTS, Config
 
 # All that is read from adapter_config.json. A run may come from anyone, and other keys make PEFT import modules.
@@ -53,9 +54,7 @@ class _RMSNorm(nn.Module):
     variance_epsilon: float
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        # Autocast would widen it. The compiler fuses that away, and caches no graph that turns autocast off.
-        with nullcontext() if torch.compiler.is_compiling() else torch.autocast(x.device.type, enabled=False):
-            return F.rms_norm(x, x.shape[-1:], self.weight.to(x.dtype), self.variance_epsilon).to(x.dtype)
+        return rms_norm(x, self.weight, self.variance_epsilon)
 
 
 class LoraModel(hf.HFModel):
