@@ -109,7 +109,7 @@ class HFModel(LanguageModel):
 
     def compile_training(self, compiler: Compiler) -> None:
         # One compiled block serves every layer, so compile time does not grow with depth.
-        kinds: set[Any] = {type(getattr(block, "fused", block)) for block in self.blocks}
+        kinds: set[Any] = {type(self._for_training(block)) for block in self.blocks}
         self.compiled = {kind: partial(_with_any_length, compiler(kind.forward)) for kind in kinds}
         self.train_loss, self.is_compiled = compiler(_loss), True
         self._route_blocks()
@@ -117,6 +117,10 @@ class HFModel(LanguageModel):
     def checkpoint_activations(self) -> None:
         self.recomputes = True
         self._route_blocks()
+
+    def _for_training(self, block: Any) -> Any:
+        """What has the `forward` that a training step takes through `block`."""
+        return block
 
     def _route_blocks(self) -> None:
         for block in self.blocks:

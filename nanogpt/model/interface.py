@@ -120,7 +120,7 @@ class LanguageModel(nn.Module, ABC):
     def save_weights(self, path: Path) -> None:
         """Write the `trainable_state` as a safetensors file, under the names that `transformers` expects."""
 
-    def lay_out_for_training(self) -> None:
+    def lay_out_for_training(self, *, compiled: bool) -> None:
         """Call it once the weights are on their device, and before compiling. They must not move afterwards."""
 
     def sparse_table(self) -> nn.Parameter | None:

@@ -16,7 +16,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from nanogpt.errors import UserError
-from nanogpt.model import hf
+from nanogpt.model import hf, lora_apart, lora_appended
 from nanogpt.model.adapter import read_adapter
 from nanogpt.model.fused import BLOCKS, RANKS, FusedBlock
 from nanogpt.model.interface import Compiler
@@ -79,13 +79,19 @@ class LoraModel(hf.HFModel):
             elif type(layer).__name__ in _PLAIN_NORMS:
                 layer.__class__ = _RMSNorm
 
-    def lay_out_for_training(self) -> None:
+    def lay_out_for_training(self, *, compiled: bool) -> None:
         layers = [x for block in self.blocks for name, x in block.named_modules() if name.endswith("_proj")]
         is_known = self.pads_anywhere and all(type(block).__name__ in BLOCKS for block in self.blocks)
+        is_known = is_known and self.hf.config.hidden_act == "silu"
         if is_known and all(isinstance(x, _Linear) and x.bias is None and x.r["default"] in RANKS for x in layers):
+            weight = layers[0].weight
+            is_apart = weight.is_cpu and weight.dtype == torch.float32 and not compiled
             for block in self.blocks:
-                block.fused = FusedBlock(block)  # type: ignore[assignment]
+                block.fused = FusedBlock(block, lora_apart if is_apart else lora_appended)  # type: ignore[assignment]
             self._route_blocks()
+
+    def _for_training(self, block: Any) -> Any:
+        return getattr(block, "fused", block)
 
     def _block_forward(self, block: Any, *args: Any, **kwargs: Any) -> Any:
         if hasattr(block, "fused") and not (kwargs["use_cache"] or block.mlp.up_proj.disable_adapters):

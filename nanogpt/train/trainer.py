@@ -44,7 +44,7 @@ class Trainer:
         if settings.fp8:
             _use_fp8(model, device)
         self.optimizer = Optimizer(model, settings, device, DTYPES[execution.dtype])
-        model.lay_out_for_training()
+        model.lay_out_for_training(compiled=execution.compile)
         self.average = None if average_from is None else WeightAverage(self.optimizer.weights, average_from)
         self.objective = NextToken()
         if settings.objective == "dpo":

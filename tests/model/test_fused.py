@@ -18,14 +18,14 @@ FAMILIES = {"llama": {}, "qwen3": {}, "mistral": {"sliding_window": None}}
 TOKENS = torch.arange(40, 52).view(2, 6)
 
 
-def ours_and_stock(family="llama", rank=8, dtype=torch.float32, **options):
+def ours_and_stock(family="llama", rank=8, dtype=torch.float32, compiled=False, **options):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **GROUPED | FAMILIES.get(family, {}) | options)
     base = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     settings = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
     stock = peft.get_peft_model(copy.deepcopy(base).float(), settings)
     ours = lora.LoraModel(base.to(dtype), lora.adapter_config(hf.HFModel(base), rank, []))
-    ours.lay_out_for_training()
+    ours.lay_out_for_training(compiled=compiled)
     give_both_new_adapters(ours, stock)
     return ours, stock
 
@@ -60,25 +60,27 @@ def assert_same(ours, stock, loss, expected, tolerance=1e-4):
 @pytest.mark.parametrize(
     ("family", "how"),
     [
-        *((family, how) for family in FAMILIES for how in ("eager", "as on a GPU")),
+        *((family, how) for family in FAMILIES for how in ("eager", "appended", "as on a GPU")),
         ("qwen3", "recomputed"),
+        ("qwen3", "appended and recomputed"),
         pytest.param("qwen3", "compiled", marks=pytest.mark.slow),
     ],
 )
 def test_step_after_step_it_gives_the_loss_and_gradients_of_stock_peft(family, how):
-    ours, stock = ours_and_stock(family)
+    ours, stock = ours_and_stock(family, compiled=how not in ("eager", "recomputed"))
     assert all(hasattr(block, "fused") for block in ours.blocks)
     if how in ("compiled", "as on a GPU"):
         ours.compile_training(compiler(torch.device("cpu")) if how == "compiled" else lambda function: function)
-    if how == "recomputed":
+    if "recomputed" in how:
         ours.checkpoint_activations()
     for conversations in (some_conversations(0), some_conversations(1), some_conversations(2)[3:4]):  # the last alone
         assert_same(ours, stock, ours(batch_of(conversations)), stock_loss(stock, conversations))
         give_both_new_adapters(ours, stock)
 
 
-def test_so_it_does_on_plain_text():
-    ours, stock = ours_and_stock()
+@pytest.mark.parametrize("compiled", [False, True])
+def test_so_it_does_on_plain_text(compiled):
+    ours, stock = ours_and_stock(compiled=compiled)
     assert_same(ours, stock, ours(Batch.from_rows(TOKENS)) / 10, stock(TOKENS, labels=TOKENS).loss)
 
 
@@ -90,18 +92,21 @@ def test_in_16_bits_it_stays_near_fp32(dtype):
     assert_same(ours, stock, loss, stock_loss(stock, some_conversations()), tolerance=8 * torch.finfo(dtype).eps)
 
 
-@pytest.mark.parametrize("changes", [{"rank": 4}, {"attention_bias": True}, {"family": "qwen2"}], ids=str)
+@pytest.mark.parametrize(
+    "changes", [{"rank": 4}, {"attention_bias": True}, {"hidden_act": "gelu"}, {"family": "qwen2"}], ids=str
+)
 def test_other_blocks_take_their_own_way(changes):
     ours, stock = ours_and_stock(**changes)
     assert not any(hasattr(block, "fused") for block in ours.blocks)
     assert_same(ours, stock, ours(batch_of(some_conversations())), stock_loss(stock, some_conversations()))
 
 
+@pytest.mark.parametrize("compiled", [False, True])
 @torch.no_grad()
-def test_replies_and_the_base_are_unchanged_and_the_base_is_not_copied():
-    ours, stock = ours_and_stock()
+def test_replies_and_the_base_are_unchanged_and_the_base_is_not_copied(compiled):
+    ours, stock = ours_and_stock(compiled=compiled)
     torch.testing.assert_close(ours.next_logits(TOKENS)[0], stock(TOKENS).logits[:, -1])
     with ours.base(), stock.disable_adapter():
         torch.testing.assert_close(ours(batch_of(some_conversations())), stock_loss(stock, some_conversations()))
-    block = ours.blocks[0]
-    assert block.mlp.gate_proj.weight.data_ptr() == block.fused.gate_up.matrices[0].data_ptr()
+    gate_up, weight = ours.blocks[0].fused.mlp.gate_up, ours.blocks[0].mlp.gate_proj.weight
+    assert weight.data_ptr() == (gate_up.matrices[0] if compiled else gate_up.matrix).data_ptr()
