@@ -6,6 +6,7 @@ from torch import Tensor
 
 from nanogpt.model import layout
 from nanogpt.model.pointwise import rope
+from nanogpt.model.tree_attention import InBlocks
 
 BLOCKS = ("LlamaDecoderLayer", "MistralDecoderLayer", "Qwen3DecoderLayer")
 RANKS = (8, 16, 32)  # others would misalign a GPU's matmuls, or put too many zeros into them
@@ -19,6 +20,7 @@ class FusedBlock:
         self.block, attention = block, block.self_attn
         self.qkv = layers.Projection(attention.q_proj, attention.k_proj, attention.v_proj)
         self.out, self.mlp = layers.Projection(attention.o_proj), layers.MLP(block.mlp)
+        self.is_last = attention.layer_idx == attention.config.num_hidden_layers - 1
 
     def refresh(self) -> None:
         """Before each pass, and outside the compiled graph, which would copy the whole of each matrix."""
@@ -36,6 +38,8 @@ class FusedBlock:
         dropout = attention.attention_dropout if block.training else 0.0
         y = layout.attention(attention, q, k, v, None, tree, scaling=attention.scaling, dropout=dropout)[0]
         y = y.reshape(len(x), -1)
+        if isinstance(tree, InBlocks) and self.is_last:  # nothing reads the other nodes again
+            return x.index_copy(0, tree.outputs, self._after_attention(x[tree.outputs], y[tree.outputs]))[None]
         return self._after_attention(x, y).unflatten(0, rows)
 
     def _after_attention(self, x: Tensor, y: Tensor) -> Tensor:
