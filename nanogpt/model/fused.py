@@ -1,5 +1,6 @@
 """A Llama or Qwen3 block under LoRA, in fewer and larger matmuls than `transformers` and PEFT make."""
 
+from types import ModuleType
 from typing import Any
 
 from torch import Tensor
@@ -15,11 +16,11 @@ RANKS = (8, 16, 32)  # others would misalign a GPU's matmuls, or put too many ze
 class FusedBlock:
     """Another way through a block, for passes without a cache. The block's own `forward` still works."""
 
-    def __init__(self, block: Any, layers: Any) -> None:
-        """`layers` is `lora_appended` or `lora_apart`."""
+    def __init__(self, block: Any, layers: ModuleType, **options: bool) -> None:
+        """`layers` is `lora_appended` or `lora_apart`, and takes the `options`."""
         self.block, attention = block, block.self_attn
-        self.qkv = layers.Projection(attention.q_proj, attention.k_proj, attention.v_proj)
-        self.out, self.mlp = layers.Projection(attention.o_proj), layers.MLP(block.mlp)
+        self.qkv = layers.Projection(attention.q_proj, attention.k_proj, attention.v_proj, **options)
+        self.out, self.mlp = layers.Projection(attention.o_proj, **options), layers.MLP(block.mlp, **options)
         self.is_last = attention.layer_idx == attention.config.num_hidden_layers - 1
 
     def refresh(self) -> None:

@@ -120,8 +120,11 @@ class LanguageModel(nn.Module, ABC):
     def save_weights(self, path: Path) -> None:
         """Write the `trainable_state` as a safetensors file, under the names that `transformers` expects."""
 
-    def lay_out_for_training(self, *, compiled: bool) -> None:
-        """Call it once the weights are on their device, and before compiling. They must not move afterwards."""
+    def lay_out_for_training(self, *, compiled: bool, spare_bytes: int) -> None:
+        """Call it once the weights are on their device, and before compiling. They must not move afterwards.
+
+        Up to `spare_bytes` of the host's memory may be spent on speed.
+        """
 
     def sparse_table(self) -> nn.Parameter | None:
         """A lookup table whose gradient is sparse. A step reads and updates only the rows that its tokens use."""

@@ -18,6 +18,7 @@ from transformers.pytorch_utils import Conv1D
 from nanogpt.errors import UserError
 from nanogpt.model import hf, lora_apart, lora_appended
 from nanogpt.model.adapter import read_adapter
+from nanogpt.model.frozen import CAN_PACK, Frozen
 from nanogpt.model.fused import BLOCKS, RANKS, FusedBlock
 from nanogpt.model.interface import Compiler
 from nanogpt.model.pointwise import rms_norm
@@ -79,16 +80,21 @@ class LoraModel(hf.HFModel):
             elif type(layer).__name__ in _PLAIN_NORMS:
                 layer.__class__ = _RMSNorm
 
-    def lay_out_for_training(self, *, compiled: bool) -> None:
+    def lay_out_for_training(self, *, compiled: bool, spare_bytes: int) -> None:
         layers = [x for block in self.blocks for name, x in block.named_modules() if name.endswith("_proj")]
-        is_known = self.pads_anywhere and all(type(block).__name__ in BLOCKS for block in self.blocks)
-        is_known = is_known and self.hf.config.hidden_act == "silu"
-        if is_known and all(isinstance(x, _Linear) and x.bias is None and x.r["default"] in RANKS for x in layers):
-            weight = layers[0].weight
-            is_apart = weight.is_cpu and weight.dtype == torch.float32 and not compiled
-            for block in self.blocks:
-                block.fused = FusedBlock(block, lora_apart if is_apart else lora_appended)  # type: ignore[assignment]
-            self._route_blocks()
+        is_known = all(type(block).__name__ in BLOCKS for block in self.blocks) and self.pads_anywhere
+        is_usual = all(isinstance(x, _Linear) and x.bias is None and x.r["default"] in RANKS for x in layers)
+        if not (is_known and is_usual and self.hf.config.hidden_act == "silu"):
+            return
+        head, weight = self.hf.get_output_embeddings(), layers[0].weight
+        is_apart = weight.is_cpu and weight.dtype == torch.float32 and not compiled
+        packs = is_apart and CAN_PACK and 2 * sum(x.nbytes for x in self.parameters()) < spare_bytes
+        for block in self.blocks:
+            fused = FusedBlock(block, lora_apart, packs=packs) if is_apart else FusedBlock(block, lora_appended)
+            block.fused = fused  # type: ignore[assignment]
+        if packs and type(head) is nn.Linear and head.bias is None:  # and not one with trained rows
+            head.forward = Frozen(head.weight.data, packs=True)
+        self._route_blocks()
 
     def _for_training(self, block: Any) -> Any:
         return getattr(block, "fused", block)

@@ -10,25 +10,28 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nanogpt.model.frozen import Frozen
+
 
 class Projection:
     """Layers that share their input. Their frozen weights become views of one matrix."""
 
     copies = ()
 
-    def __init__(self, *layers: Any) -> None:
+    def __init__(self, *layers: Any, packs: bool) -> None:
         self.a, self.b = [x.lora_A["default"].weight for x in layers], [x.lora_B["default"].weight for x in layers]
         self.scale, self.widths = layers[0].scaling["default"], list(map(len, self.b))
-        self.matrix = torch.cat([layer.base_layer.weight.data for layer in layers])
-        for layer, view in zip(layers, self.matrix.split(self.widths), strict=True):
+        matrix = torch.cat([layer.base_layer.weight.data for layer in layers])
+        for layer, view in zip(layers, matrix.split(self.widths), strict=True):
             layer.base_layer.weight.data = view
+        self.base = Frozen(matrix, packs=packs)
 
     def __call__(self, x: Tensor) -> Tensor:
         return _Projected.apply(x, self, *self.a, *self.b)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The output, and `h = A x`."""
-        y, h = F.linear(x, self.matrix), F.linear(x, torch.cat(self.a)).mul_(self.scale)
+        y, h = self.base.forward(x), F.linear(x, torch.cat(self.a)).mul_(self.scale)
         for own_y, own_h, b in zip(y.split(self.widths, dim=1), h.chunk(len(self.b), dim=1), self.b, strict=True):
             own_y.addmm_(own_h, b.T)
         return y, h
@@ -37,15 +40,16 @@ class Projection:
         """The gradients of `x`, of each A and of each B."""
         d_ys, hs = d_y.split(self.widths, dim=1), h.T.chunk(len(self.b))
         d_h = torch.cat(list(map(torch.mm, d_ys, self.b)), dim=1).mul_(self.scale)
-        d_x = d_y.mm(self.matrix).addmm_(d_h, torch.cat(self.a)) if needs_d_x else None
+        d_x = self.base.backward(d_y).addmm_(d_h, torch.cat(self.a)) if needs_d_x else None
         return d_x, *d_h.T.mm(x).chunk(len(self.a)), *(d_b.T for d_b in map(torch.mm, hs, d_ys))
 
 
 class MLP:
     copies = ()
 
-    def __init__(self, mlp: Any) -> None:
-        self.gate_up, self.down = Projection(mlp.gate_proj, mlp.up_proj), Projection(mlp.down_proj)
+    def __init__(self, mlp: Any, *, packs: bool) -> None:
+        self.gate_up = Projection(mlp.gate_proj, mlp.up_proj, packs=packs)
+        self.down = Projection(mlp.down_proj, packs=packs)
 
     def __call__(self, x: Tensor) -> Tensor:
         return _SwiGLU.apply(x, self, *self.gate_up.a, *self.gate_up.b, *self.down.a, *self.down.b)

@@ -11,6 +11,7 @@ from nanogpt.errors import Remedy, UserError
 from nanogpt.model.interface import Batch, LanguageModel
 from nanogpt.model.spec import spec_for
 from nanogpt.store.record import Execution
+from nanogpt.train import container
 from nanogpt.train.compiler import compiler
 from nanogpt.train.distributed import SINGLE_PROCESS, World
 from nanogpt.train.evaluation import evaluating
@@ -44,7 +45,7 @@ class Trainer:
         if settings.fp8:
             _use_fp8(model, device)
         self.optimizer = Optimizer(model, settings, device, DTYPES[execution.dtype])
-        model.lay_out_for_training(compiled=execution.compile)
+        model.lay_out_for_training(compiled=execution.compile, spare_bytes=container.memory() // 8 // world.size)
         self.average = None if average_from is None else WeightAverage(self.optimizer.weights, average_from)
         self.objective = NextToken()
         if settings.objective == "dpo":
