@@ -121,7 +121,8 @@ class LanguageModel(nn.Module, ABC):
         """Write the `trainable_state` as a safetensors file, under the names that `transformers` expects."""
 
     def lay_out_for_training(self, *, compiled: bool, spare_bytes: int) -> None:
-        """Call it once the weights are on their device, and before compiling. They must not move afterwards.
+        """Call it once the weights are on their device, and before compiling. They must not move afterwards,
+        nor the frozen ones change.
 
         Up to `spare_bytes` of the host's memory may be spent on speed.
         """

@@ -45,6 +45,7 @@ class Trainer:
         if settings.fp8:
             _use_fp8(model, device)
         self.optimizer = Optimizer(model, settings, device, DTYPES[execution.dtype])
+        self.ddp = _data_parallel(model) if world.size > 1 else None  # this sends the other ranks any frozen weights
         model.lay_out_for_training(compiled=execution.compile, spare_bytes=container.memory() // 8 // world.size)
         self.average = None if average_from is None else WeightAverage(self.optimizer.weights, average_from)
         self.objective = NextToken()
@@ -55,7 +56,6 @@ class Trainer:
             model.compile_training(compiler(device, settings.compile_mode))
         if execution.checkpoints_activations:
             model.checkpoint_activations()
-        self.ddp = _data_parallel(model) if world.size > 1 else None
 
     def step(self, batch: Batch, step: int, lr_scale: float) -> Tensor:
         """One update. Every rank passes the same `batch`, and computes its own shard of it.

@@ -5,7 +5,9 @@ import sys
 
 import pytest
 
+from tests.models import llama, save_model
 from tests.runs import ROOT, cli, flags, free_port, latest, rows, trained
+from tests.train.test_lora import SETTINGS as LORA
 
 pytestmark = pytest.mark.slow
 
@@ -31,6 +33,16 @@ def test_a_run_moves_from_one_process_to_two_and_back_and_tracks_one(hub, token)
     assert trained().record.cursor == latest("alone").record.cursor
     for key in ("loss", "grad_norm", "lr"):
         assert [row[key] for row in rows()] == pytest.approx([row[key] for row in rows("alone")], abs=2e-4)
+
+
+def test_an_adapter_on_two_processes_tracks_one_though_only_the_first_reads_the_base(tmp_path):
+    base = save_model(tmp_path / "base", llama(initializer_range=0.3))
+    settings = LORA | {"init_from": str(base), "lora_rank": 8}
+    trained("alone", **settings)
+    trained(**settings, until=0)
+    cli("train", "run", launcher=torchrun(2))
+    for key in ("loss", "grad_norm"):
+        assert [row[key] for row in rows()] == pytest.approx([row[key] for row in rows("alone")], rel=1e-3)
 
 
 def test_the_loss_is_a_mean_over_the_labels_that_count_on_all_ranks():
