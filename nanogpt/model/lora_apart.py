@@ -29,19 +29,21 @@ class Projection:
     def __call__(self, x: Tensor) -> Tensor:
         return _Projected.apply(x, self, *self.a, *self.b)
 
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The output, and `h = A x`."""
-        y, h = self.base.forward(x), F.linear(x, torch.cat(self.a)).mul_(self.scale)
-        for own_y, own_h, b in zip(y.split(self.widths, dim=1), h.chunk(len(self.b), dim=1), self.b, strict=True):
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The output, and for `backward` the scaled As and `h = A x`."""
+        a = torch.cat(self.a).mul_(self.scale)
+        h, y = x.mm(a.T), self.base.forward(x)
+        for own_y, own_h, b in zip(y.split_with_sizes(self.widths, 1), h.chunk(len(self.b), 1), self.b, strict=True):
             own_y.addmm_(own_h, b.T)
-        return y, h
+        return y, a, h
 
-    def backward(self, d_y: Tensor, x: Tensor, h: Tensor, *, needs_d_x: bool = True) -> Sequence[Any]:
+    def backward(self, d_y: Tensor, x: Tensor, a: Tensor, h: Tensor, *, needs_d_x: bool = True) -> Sequence[Any]:
         """The gradients of `x`, of each A and of each B."""
-        d_ys, hs = d_y.split(self.widths, dim=1), h.T.chunk(len(self.b))
-        d_h = torch.cat(list(map(torch.mm, d_ys, self.b)), dim=1).mul_(self.scale)
-        d_x = self.base.backward(d_y).addmm_(d_h, torch.cat(self.a)) if needs_d_x else None
-        return d_x, *d_h.T.mm(x).chunk(len(self.a)), *(d_b.T for d_b in map(torch.mm, hs, d_ys))
+        d_ys, hs = d_y.split_with_sizes(self.widths, 1), h.T.chunk(len(self.b))
+        d_bs = [d_b.T for d_b in map(torch.mm, hs, d_ys)]
+        d_h = torch.cat(list(map(torch.mm, d_ys, self.b)), dim=1)
+        d_x = self.base.backward(d_y).addmm_(d_h, a) if needs_d_x else None
+        return d_x, *d_h.T.mm(x).mul_(self.scale).chunk(len(self.a)), *d_bs
 
 
 class MLP:
@@ -60,9 +62,9 @@ class _Projected(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, layer: Projection, *_: Tensor) -> Tensor:
-        y, h = layer.forward(x)
+        y, *kept = layer.forward(x)
         ctx.layer = layer
-        ctx.save_for_backward(x, h)
+        ctx.save_for_backward(x, *kept)
         return y
 
     @staticmethod
@@ -76,21 +78,21 @@ class _SwiGLU(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, mlp: MLP, *_: Tensor) -> Tensor:
-        gate_up, h = mlp.gate_up.forward(x)
+        gate_up, a, h = mlp.gate_up.forward(x)
         gate, up = gate_up.chunk(2, dim=1)
-        y, down_h = mlp.down.forward(F.silu(gate).mul_(up))
+        y, *of_down = mlp.down.forward(F.silu(gate).mul_(up))
         ctx.mlp = mlp
-        ctx.save_for_backward(x, h, gate_up, down_h)
+        ctx.save_for_backward(x, a, h, gate_up, *of_down)
         return y
 
     @staticmethod
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
-        x, h, gate_up, down_h = ctx.saved_tensors
+        x, a, h, gate_up, *of_down = ctx.saved_tensors
         gate, up = gate_up.chunk(2, dim=1)
         active = F.silu(gate)
-        d_hidden, *d_down = ctx.mlp.down.backward(d_y, active * up, down_h)
+        d_hidden, *d_down = ctx.mlp.down.backward(d_y, active * up, *of_down)
         # The gradients of `gate` and `up` take their places.
         torch.ops.aten.silu_backward.grad_input(up.mul_(d_hidden), gate, grad_input=gate)
         torch.mul(active, d_hidden, out=up)
-        d_x, *d_gate_up = ctx.mlp.gate_up.backward(gate_up, x, h)
+        d_x, *d_gate_up = ctx.mlp.gate_up.backward(gate_up, x, a, h)
         return d_x, None, *d_gate_up, *d_down

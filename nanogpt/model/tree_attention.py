@@ -17,7 +17,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward as s
 from nanogpt.data.chat.prefix_tree import PrefixTree
 from nanogpt.model.interface import packed_mask, sent
 
-BLOCK = 64  # nodes. A larger block computes more masked scores, and a smaller one copies more keys.
+BLOCK = 48  # nodes. A larger block computes more masked scores, and a smaller one copies more keys.
 CALL_SCORES = 8000  # for each head, that take as long to compute as one more batch of blocks takes to call
 SHORT = 512  # tokens. Up to here plain matmuls beat a CPU's fused kernel, and their scores take little memory.
 
