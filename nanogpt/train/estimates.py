@@ -21,7 +21,8 @@ _SPARE_SECONDS = 1.0  # for a chunk's reply, and for the scheduler's rounding of
 _EAGER_LAYER_SECONDS = 0.001  # for Python to launch one layer's kernels
 # Likewise for a layer of `transformers` in training, forward and backward. `make test-cuda` measures them.
 _HOST_LAYER_SECONDS = {True: 0.0016, False: 0.003}  # by whether it is compiled
-_EAGER_TRAFFIC, _ADAPTER_TRAFFIC = 2.6, 0.9  # times that of a compiled layer of `transformers` that is trained whole
+# A layer's memory traffic, over that of a compiled one that is trained whole. By whether it is compiled.
+_TRAFFIC, _LORA_TRAFFIC = {True: 1.0, False: 2.0}, {True: 0.9, False: 2.1}
 _REFERENCE_SHARE = 0.5  # of a step: DPO's extra forward pass, in the first epoch
 _CPU_BYTES_PER_SECOND = 1e10
 _CPU_ACTIVATION_BYTES = 2**29
@@ -76,9 +77,9 @@ def step_flops(s: Settings, parameters: int) -> float:
 def roofline_seconds(s: Settings, parameters: int, *, compiled: bool = True) -> float:
     """A step on ZeroGPU's card, if its kernels are large enough to hide their launches."""
     spec = spec_for(s)
-    in_layers = spec.traffic_per_width * s.depth * s.width * (1.0 if compiled else _EAGER_TRAFFIC)
-    if s.lora_rank:  # an adapter reads each layer's input and output again, in both passes
-        in_layers *= _ADAPTER_TRAFFIC * (4 + s.mlp_width / s.width) / 8
+    in_layers = spec.traffic_per_width * s.depth * s.width * (_LORA_TRAFFIC if s.lora_rank else _TRAFFIC)[compiled]
+    if s.lora_rank:  # the factors are for an MLP four times as wide as the model
+        in_layers *= (4 + s.mlp_width / s.width) / 8
     per_token = s.computed_share * (in_layers + spec.traffic_per_logit * s.vocab_size)
     if spec.has_memory:
         per_token += (30 + 60 * bool(s.ngram_rows)) * s.width + 4 * s.context
