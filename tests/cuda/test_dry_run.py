@@ -204,6 +204,19 @@ def test_a_short_run_on_8b_trains_eagerly_as_planned(tmp_path, record_property):
     record_property("summary", figures + check_plan_of_assistant(record, warm))
 
 
+@pytest.mark.parametrize(("arch", "rank"), [("sm_75", 16), ("sm_120", 4)], ids=["fused in fp16", "not fused"])
+def test_other_adapters_compile_once_too(arch, rank, tmp_path):
+    settings = {"init_from": small_llama(tmp_path / "llama", TEMPLATE), "data": conversations(tmp_path / "pairs.jsonl")}
+    found = dry_run(tmp_path, arch, settings | {"lora_rank": rank, "compile": True, "replay": 0})
+    record = checkpoint.latest(RunFolder(found.folder), verified=True).record
+    assert (record.step, record.execution.compile) == (6, True), found.log
+    for worker in found.workers:
+        assert not (worker["graph_breaks"] or worker["recompiles"])
+        assert [(step["compiles"], step["syncs"]) for step in worker["steps"][1:]] == [(0, arch == "sm_75")] * 2
+    assert not found.workers[1]["built"]
+    assert any("append_h" in kernel for kernel, _, _ in found.workers[1]["operations"]) == (rank == 16)
+
+
 def test_an_assistant_replays_trains_and_reports_in_one_request_and_predicts_in_another(tmp_path, record_property):
     rows = "".join(f"Which is number {n}?,{chr(97 + n)}{n}\n" for n in range(8))
     (tmp_path / "rows.csv").write_text("question,answer\n" + rows)
