@@ -13,7 +13,7 @@ def rms_norm(x: Tensor, frozen_weight: Tensor, epsilon: float) -> Tensor:
     if torch.compiler.is_compiling():  # it fuses away autocast's widening, and caches no graph that turns that off
         return F.rms_norm(x, x.shape[-1:], frozen_weight.to(x.dtype), epsilon).to(x.dtype)
     with torch.autocast(x.device.type, enabled=False):
-        if x.is_cpu:  # a GPU has one kernel for each direction
+        if x.is_cpu and x.requires_grad:  # a GPU has a kernel for each direction, and replies keep the stock rounding
             return _RMSNorm.apply(x, frozen_weight, epsilon)
         return F.rms_norm(x, x.shape[-1:], frozen_weight.to(x.dtype), epsilon)
 
