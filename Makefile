@@ -18,7 +18,7 @@ test-fast: .venv/.ready-dev
 	$(BIN)/pytest -n 2 -m "not slow"
 
 test-cuda: .venv-cuda/.ready
-	$(CUDA_BIN)/pytest -n 2 --dist worksteal --confcutdir tests/cuda tests/cuda $(CUDA_OPTIONS)
+	$(CUDA_BIN)/pytest -n 2 --dist worksteal --confcutdir tests/cuda tests/cuda
 
 lint: .venv/.ready-dev
 	$(BIN)/ruff check .
