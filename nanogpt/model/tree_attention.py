@@ -177,7 +177,8 @@ class _PlainAttention(torch.autograd.Function):
     ) -> Tensor:
         q, k, v, weights = queries(q), keys(k), keys(v), []
         y = q.new_empty(len(q), v.size(1))
-        for mask, (y_n, q_n, k_n, v_n) in zip(masks, _in_batches(queries, keys, y, q, k, v), strict=True):
+        batches = [queries.split(x, keys.heads) for x in (y, q)] + [keys.split(x, keys.heads) for x in (k, v)]
+        for mask, y_n, q_n, k_n, v_n in zip(masks, *batches, strict=True):
             scores = torch.bmm(q_n, k_n.mT)
             by_head = scores.view(len(mask), -1, *mask.shape[2:])
             torch.add(mask, by_head, alpha=scale, out=by_head)
@@ -192,16 +193,11 @@ class _PlainAttention(torch.autograd.Function):
         (q, k, v, *weights), queries, keys = ctx.saved_tensors, ctx.queries, ctx.keys
         d_y = queries(d_y).index_fill_(0, queries.repeats, 0)  # those only pad the last block
         d_q = torch.empty_like(q)
-        batches = zip(weights, queries.split(d_q, keys.heads), _in_batches(queries, keys, d_y, q, k, v), strict=True)
-        for p, d_q_n, (d_y_n, q_n, k_n, v_n) in batches:
+        batches = [queries.split(x, keys.heads) for x in (d_y, d_q, q)] + [keys.split(x, keys.heads) for x in (k, v)]
+        for p, d_y_n, d_q_n, q_n, k_n, v_n in zip(weights, *batches, strict=True):
             d_scores = torch.bmm(d_y_n, v_n.mT)
             torch.ops.aten._softmax_backward_data.out(d_scores, p, 2, p.dtype, grad_input=d_scores)
             d_q_n.baddbmm_(d_scores, k_n, beta=0, alpha=ctx.scale)
             k_n.baddbmm_(d_scores.mT, q_n, beta=0, alpha=ctx.scale)  # its gradient takes its place, and so does `v`'s
             torch.bmm(p.mT, d_y_n, out=v_n)
         return queries.first(d_q), keys.summed(k), keys.summed(v), None, None, None, None
-
-
-def _in_batches(queries: _Gather, keys: _Gather, y: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Iterator[Any]:
-    gathers = zip((queries, queries, keys, keys), (y, q, k, v), strict=True)
-    return zip(*(gather.split(x, keys.heads) for gather, x in gathers), strict=True)
